@@ -1,0 +1,1 @@
+"""The delegation service: who may hand work to whom, and where the child runs."""

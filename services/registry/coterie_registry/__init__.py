@@ -1,0 +1,1 @@
+"""The registry: agents, people, providers, and the watch that other services follow."""

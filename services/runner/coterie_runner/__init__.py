@@ -1,0 +1,1 @@
+"""The runner: the agent loop, the hosts that run it, and their supervisor."""

@@ -1,0 +1,1 @@
+"""The workspace service: the files of agents."""

@@ -1,0 +1,1 @@
+"""Adapters for what moves: broadcasts and work queues."""

@@ -1,0 +1,1 @@
+"""Adapters for what should be (a key-value store) and what happened (SQL records)."""

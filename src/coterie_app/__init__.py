@@ -1,0 +1,1 @@
+"""The `coterie` command, its settings, and the wiring of services into processes."""
