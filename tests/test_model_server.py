@@ -381,6 +381,18 @@ def test_thinking_comes_back_only_as_it_was_sent(server, claude):
         assert_rejected(server, claude, after_hi(assistant(*blocks), HI), why)
 
 
+@pytest.mark.parametrize("change", [{"system": "new"}, {"tools": [tool()]}, {"messages": [user(text("summary"))]}])
+def test_thinking_can_be_bound_to_what_came_before(server, claude, change):
+    server.play(Answer("x", reasoning="hm"))
+    later = [assistant(claude.ask().content[0].to_dict(), text("x")), HI]
+    changed = {**change, "messages": [*change.get("messages", [HI]), *later]}
+    claude.ask(**changed)
+    server.bind_thinking = True
+    claude.ask(messages=[user(text("hi", **MARK)), *later])
+    assert_rejected(server, claude, changed, "bound to a different conversation")
+    claude.ask(**changed, thinking={"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}})
+
+
 @pytest.mark.parametrize(
     ("path", "content", "why"),
     [("chat/completions", rb'{"model": "\ud800"}', "not valid JSON"), ("messages", b"{}", "anthropic-version")],

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 Json = dict[str, Any]
+Signer = Callable[[str, Json], str]  # signs thinking, given the request that led to it
 encode = msgspec.json.encode
 
 
@@ -202,7 +203,7 @@ ANTHROPIC_ERRORS = {
 
 @dataclass(frozen=True)
 class AnthropicFrames:
-    sign: Callable[[str], str]
+    sign: Signer
 
     def models(self, names: Sequence[str]) -> Json:
         common = {"type": "model", "created_at": "2025-01-01T00:00:00Z", "lifecycle": "active"}
@@ -224,7 +225,8 @@ class AnthropicFrames:
     def whole(self, answer: Answer, body: Json, size: int) -> Json:
         content: list[Json] = []
         if answer.reasoning:
-            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": self.sign(answer.reasoning)})
+            signature = self.sign(answer.reasoning, body)
+            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": signature})
         if answer.text:
             content.append({"type": "text", "text": answer.text})
         for call in answer.calls:
@@ -253,7 +255,7 @@ class AnthropicFrames:
 
     def stream(self, answer: Answer, body: Json, size: int) -> Stream:
         whole = self.whole(answer, body, size)
-        opening = {**whole, "content": [], "stop_reason": None, "usage": {**whole["usage"], "output_tokens": 1}}
+        opening: Json = {**whole, "content": [], "stop_reason": None, "usage": {**whole["usage"], "output_tokens": 1}}
         head = _event("message_start", message=opening) + _event("ping")
         text: list[bytes] = []
         calls: list[bytes] = []

@@ -1,7 +1,9 @@
 """The requests that OpenAI and Anthropic refuse with a 400, worded as they word it."""
 
+import hmac
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -162,7 +164,7 @@ def _openai_pairs(messages: list[Json]) -> None:
             raise Rejected(f"Invalid parameter: Duplicate value for 'id' in messages[{i}].tool_calls.", path)
 
 
-def check_anthropic(body: Json, sign: Callable[[str], str]) -> None:
+def check_anthropic(body: Json, secret: bytes, bind_thinking: bool) -> None:
     _fields(body, "request", "")
     if body["max_tokens"] < 0:
         raise Rejected("max_tokens: Input should be greater than or equal to 0")
@@ -184,7 +186,8 @@ def check_anthropic(body: Json, sign: Callable[[str], str]) -> None:
     content = [(path, block) for _, path, block in blocks]
     nested = [inner for path, block in content for inner in _result_blocks(block, path)]
     for path, block in system + content + nested:
-        _anthropic_block(block, path, sign)
+        _anthropic_block(block, path)
+    _signatures(body, secret, bind_thinking)
     # Neighbouring messages of one role count as one turn.
     _anthropic_pairs([[(path, block) for _, path, block in turn] for _, turn in groupby(blocks, lambda b: b[0])])
     if blocks and blocks[-1][0] == "assistant" and blocks[-1][2].get("text", "")[-1:].isspace():
@@ -247,14 +250,12 @@ def _result_blocks(block: Json, path: str) -> Iterator[Located]:
         yield from _blocks(content, "tool_result", f"{path}.tool_result.content")
 
 
-def _anthropic_block(block: Json, path: str, sign: Callable[[str], str]) -> None:
+def _anthropic_block(block: Json, path: str) -> None:
     match block["type"]:
         case "text" if not block["text"]:
             raise Rejected(f"{path}: text content blocks must be non-empty")
         case "text" if block["text"].isspace():
             raise Rejected(f"{path}: text content blocks must contain non-whitespace text")
-        case "thinking" if block["signature"] != sign(block["thinking"]):
-            raise Rejected(f"{path}: Invalid `signature` in `thinking` block")
         case "tool_use":
             _matches(block["id"], ID, f"{path}.tool_use.id")
             if not 1 <= len(block["name"]) <= 200:
@@ -263,6 +264,34 @@ def _anthropic_block(block: Json, path: str, sign: Callable[[str], str]) -> None
             _matches(block["tool_use_id"], ID, f"{path}.tool_result.tool_use_id")
             if block.get("is_error") and not block.get("content"):
                 raise Rejected(f"{path}.tool_result: content cannot be empty if `is_error` is true")
+
+
+def sign(secret: bytes, thinking: str, body: Json) -> str:
+    """A signature in two parts: for the thinking, and for all that came before it but cache markers and thinking."""
+    holders = [("system", body.get("system")), ("tools", body.get("tools"))]
+    holders += [(message["role"], message["content"]) for message in body["messages"]]
+    before = [
+        (place, {name: value for name, value in item.items() if name != "cache_control"})
+        for place, content in holders
+        for item in as_blocks(content)
+        if item.get("type") not in ("thinking", "redacted_thinking")
+    ]
+    parts = (thinking, json.dumps(before, sort_keys=True))
+    return ".".join(hmac.new(secret, part.encode(), "sha256").hexdigest() for part in parts)
+
+
+def _signatures(body: Json, secret: bytes, bind_thinking: bool) -> None:
+    on_mismatch = body.get("thinking", {}).get("block_binding", {}).get("prefix_mismatch_behavior")
+    for i, message in enumerate(body["messages"]):
+        for j, block in enumerate(as_blocks(message["content"])):
+            if block["type"] != "thinking":
+                continue
+            right = sign(secret, block["thinking"], {**body, "messages": body["messages"][:i]})
+            invalid = f"messages.{i}.content.{j}: Invalid `signature` in `thinking` block"
+            if block["signature"].partition(".")[0] != right.partition(".")[0]:
+                raise Rejected(invalid)
+            if bind_thinking and on_mismatch != "drop_block" and block["signature"] != right:
+                raise Rejected(f"{invalid}. The block is bound to a different conversation.")
 
 
 def _anthropic_pairs(turns: list[list[Located]]) -> None:

@@ -7,7 +7,6 @@ with ModelServer() as server:
 """
 
 import asyncio
-import hmac
 import inspect
 import itertools
 import secrets
@@ -34,7 +33,7 @@ from tests.support.model_frames import (
     encode,
     parse_arguments,
 )
-from tests.support.model_rules import Rejected, as_blocks, check_anthropic, check_openai
+from tests.support.model_rules import Rejected, as_blocks, check_anthropic, check_openai, sign
 
 __all__ = ["Answer", "Call", "Fail", "ModelServer", "Msg", "Raw", "Request"]
 
@@ -131,7 +130,7 @@ class ModelServer:
         self._secret = secrets.token_bytes(16)
         self._frames: dict[str, OpenAIFrames | AnthropicFrames] = {
             "openai": OpenAIFrames(),
-            "anthropic": AnthropicFrames(self._sign),
+            "anthropic": AnthropicFrames(partial(sign, self._secret)),
         }
         self._holds: dict[threading.Event, asyncio.Task[None]] = {}
         self.reset()
@@ -141,6 +140,8 @@ class ModelServer:
         self.models = ["m"]
         self.script: Callable[[Request], Reply | Awaitable[Reply]] = lambda request: "ok"
         self.record = True
+        # Anthropic's newer models refuse thinking once the system prompt, tools or messages before it have changed.
+        self.bind_thinking = False
         self.context_limit: int | None = None
         self.overflows = 0
         self.requests: list[Request] = []
@@ -191,9 +192,6 @@ class ModelServer:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
-    def _sign(self, thinking: str) -> str:
-        return hmac.new(self._secret, thinking.encode(), "sha256").hexdigest()
-
     def _failure(self, kind: str, fail: Fail) -> web.Response:
         return _json(self._frames[kind].error(fail), fail.status, fail.headers)
 
@@ -212,7 +210,7 @@ class ModelServer:
             if kind == "openai":
                 check_openai(body)
             elif "anthropic-version" in http.headers:
-                check_anthropic(body, self._sign)
+                check_anthropic(body, self._secret, self.bind_thinking)
             else:
                 raise Rejected("anthropic-version: header is required")
         except Rejected as refusal:
