@@ -22,11 +22,6 @@ FAILURES = (NatsError, OSError)
 
 _PING_SECONDS = 2
 _RETRY_SECONDS = 0.25
-_TRIES_AFTER_HANG_UP = 10
-
-
-class _HungUp(CoterieError):
-    """In TLS 1.3 a server refuses a certificate after the handshake, and its reset can overtake its reason."""
 
 
 class Connection:
@@ -60,7 +55,7 @@ class Connection:
             if not self.client.is_connected:
                 raise ConnectionResetError("the server hung up")
         except FAILURES as error:
-            raise _explain(endpoint, self._error or error) from None
+            raise _explain(endpoint, self._error or error, greeted=self.client.client_id is not None) from None
 
     async def hold(self) -> None:
         """Returns once the connection has closed or the server has stopped answering."""
@@ -85,16 +80,15 @@ class Connection:
             self.lost.set_result(None)
 
 
-def _explain(endpoint: Endpoint, error: Exception) -> CoterieError:
+def _explain(endpoint: Endpoint, error: Exception, *, greeted: bool) -> CoterieError:
     where = f"NATS at {endpoint.address}"
     if "authorization violation" in str(error).lower():
         return misconfigured(f"{where} refused the credentials; check the user and password, or the token")
-    if isinstance(error, ssl.SSLError | SecureConnWantedError) and not isinstance(error, ssl.SSLEOFError):
+    # In TLS 1.3 a server refuses a certificate after the handshake, and its reset can overtake its reason.
+    hung_up = endpoint.secure and greeted and isinstance(error, ConnectionError)
+    if hung_up or isinstance(error, ssl.SSLError | SecureConnWantedError):
         return misconfigured(f"TLS with {where} failed; check the certificates, and tls:// in the URL: {error}")
-    message = f"{where} is out of reach: {str(error) or 'timed out'}"
-    if endpoint.secure and isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError):
-        return _HungUp(Code.UNAVAILABLE, message)
-    return unavailable(message)
+    return unavailable(f"{where} is out of reach: {str(error) or 'timed out'}")
 
 
 class Link:
@@ -116,14 +110,15 @@ class Link:
 
     async def open(self) -> None:
         """Raises if the settings are refused, but not if NATS is merely out of reach."""
-        for _ in range(_TRIES_AFTER_HANG_UP):
+        # A server that dies in mid-handshake looks like one that refuses, but not twice.
+        for confirming in (False, True):
             try:
                 await self._connect()
-            except _HungUp:
-                continue
             except CoterieError as error:
                 if error.code != Code.UNAVAILABLE:
-                    raise
+                    if confirming:
+                        raise
+                    continue
             break
         self._keeping = asyncio.create_task(self._keep())
 
