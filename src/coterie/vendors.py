@@ -33,6 +33,10 @@ def output_limit_field(address: str) -> str:
     return "max_completion_tokens" if host.endswith((".api.openai.com", ".openai.azure.com")) else "max_tokens"
 
 
+def is_sendable(key: str) -> bool:
+    return all("!" <= char <= "~" for char in key)
+
+
 def openai_client(address: str, key: str) -> "AsyncOpenAI":
     import openai
 

@@ -46,7 +46,7 @@ async def check_provider(kind: ProviderKind.ValueType, base_url: str, key: str, 
 
 
 def _check_form(address: str, key: str) -> None:
-    if not all("!" <= char <= "~" for char in key):
+    if not vendors.is_sendable(key):
         raise invalid("the key has a space, a line break or a character that no key has; copy it again")
     try:
         url = urlsplit(address)

@@ -38,7 +38,7 @@ class Caller:
         self, model: str, post: Awaitable[httpx2.Response], decoder: Decoder, on_text: Callable[[str], None]
     ) -> Reply:
         try:
-            await _read(await self._open(post), decoder, on_text)
+            await self._read(await self._open(post), decoder, on_text)
             reply = decoder.reply()
         except ModelError as error:
             # Not chained, because the errors behind this one may quote the key.
@@ -51,35 +51,34 @@ class Caller:
     async def _open(self, post: Awaitable[httpx2.Response]) -> httpx2.Response:
         try:
             return await post
-        except (self.sdk_error, *_BROKEN) as error:
+        except (self.sdk_error, ValueError, *_BROKEN) as error:
             if response := getattr(error, "response", None):
                 raise faults.refused(response) from None
+            if isinstance(error, ValueError) or not vendors.is_sendable(self.key):
+                raise ModelError(Fault.PERMANENT, "the key or the base URL cannot be put in a request") from None
             raise ModelError(Fault.TRANSIENT, f"no answer: {vendors.connection_trouble(error)}") from None
-        except ValueError:
-            raise ModelError(Fault.PERMANENT, "the key or the base URL has characters that cannot be sent") from None
 
-
-async def _read(response: httpx2.Response, decoder: Decoder, on_text: Callable[[str], None]) -> None:
-    """Reads to the end of the body, which frees the connection for the next call. Leaving early closes it."""
-    now = asyncio.get_running_loop().time
-    first_text = 0.0
-    small_reads = frames = 0
-    try:
-        async with aclosing(response.aiter_bytes()) as reads, asyncio.timeout(None) as patience:
-            async for data in reads:
-                if text := decoder.feed(data):
-                    first_text = first_text or now()
-                    on_text(text)
-                if decoder.reason or decoder.ended:
-                    if decoder.frames > frames:
-                        frames = decoder.frames
-                        patience.reschedule(now() + (CLOSE_SECONDS if decoder.ended else USAGE_SECONDS))
-                elif first_text and len(data) < _SMALL_READ_BYTES:
-                    small_reads += 1
-                    if small_reads >= _TRICKLE_READS and now() - first_text > _TRICKLE_SECONDS:
-                        await asyncio.sleep(_NAP_SECONDS)
-    except _BROKEN as error:  # Includes the TimeoutError of lost patience.
-        if not decoder.reason and not decoder.ended:
-            raise ModelError(Fault.TRANSIENT, f"the stream broke: {vendors.connection_trouble(error)}") from None
-    if text := decoder.finish():
-        on_text(text)
+    async def _read(self, response: httpx2.Response, decoder: Decoder, on_text: Callable[[str], None]) -> None:
+        """Reads to the end of the body, which frees the connection for the next call. Leaving early closes it."""
+        now = asyncio.get_running_loop().time
+        first_text = 0.0
+        small_reads = frames = 0
+        try:
+            async with aclosing(response.aiter_bytes()) as reads, asyncio.timeout(None) as patience:
+                async for data in reads:
+                    if text := decoder.feed(data):
+                        first_text = first_text or now()
+                        on_text(text)
+                    if decoder.reason or decoder.ended:
+                        if decoder.frames > frames:
+                            frames = decoder.frames
+                            patience.reschedule(now() + (CLOSE_SECONDS if decoder.ended else USAGE_SECONDS))
+                    elif first_text and len(data) < _SMALL_READ_BYTES:
+                        small_reads += 1
+                        if small_reads >= _TRICKLE_READS and now() - first_text > _TRICKLE_SECONDS:
+                            await asyncio.sleep(_NAP_SECONDS)
+        except (self.sdk_error, *_BROKEN) as error:  # Includes the TimeoutError of lost patience.
+            if not decoder.reason and not decoder.ended:
+                raise ModelError(Fault.TRANSIENT, f"the stream broke: {vendors.connection_trouble(error)}") from None
+        if text := decoder.finish():
+            on_text(text)
