@@ -6,7 +6,7 @@ from enum import StrEnum
 class Code(StrEnum):
     """gRPC's status codes, as the Connect protocol spells them."""
 
-    CANCELED = "canceled"
+    CANCELLED = "canceled"
     UNKNOWN = "unknown"
     INVALID_ARGUMENT = "invalid_argument"
     DEADLINE_EXCEEDED = "deadline_exceeded"

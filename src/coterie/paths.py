@@ -47,3 +47,24 @@ def in_definition(path: str) -> bool:
 def parents(path: str) -> list[str]:
     """The folders that hold a path, the outermost first."""
     return [path[:index] for index, char in enumerate(path) if char == "/"]
+
+
+def space_of(path: str) -> str:
+    """The area that a path is in, or for a personal one `users/NAME`."""
+    return "/".join(path.split("/")[: 2 if path.startswith("users/") else 1])
+
+
+def place_fault(path: str) -> str | None:
+    """Why no file can be at this path, if none can."""
+    area, *rest = path.split("/")
+    if area == "users":
+        fits = len(rest) > 2 and rest[1] in ("workspace", "context")
+        return None if fits else f"{path!r} must be inside users/NAME/workspace/ or users/NAME/context/"
+    if area == "config":
+        fits = path.startswith(CONTEXT) or path == "config/user-setup.md"
+        return None if fits else f"{path!r} must be inside config/context/, or be config/user-setup.md"
+    return None if rest and area in AREAS else f"{path!r} must be a file inside config/, knowledge/ or workspace/"
+
+
+def clash(path: str, other: str) -> str:
+    return f"{path!r} cannot be stored beside {other!r}: one name cannot be both a file and a folder"

@@ -95,7 +95,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DuplicateAgent(self, request, context):
-        """Copies the spec, config and knowledge. Members, automations and workspaces stay behind.
+        """Copies the spec, config and knowledge. Members, automations, its place and its workspaces stay behind.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class AgentServiceStub:
     UpdateAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.UpdateAgentRequest, _agents_pb2.UpdateAgentResponse]
     """Replaces the whole spec and makes a new revision."""
     DuplicateAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.DuplicateAgentRequest, _agents_pb2.DuplicateAgentResponse]
-    """Copies the spec, config and knowledge. Members, automations and workspaces stay behind."""
+    """Copies the spec, config and knowledge. Members, automations, its place and its workspaces stay behind."""
     GetAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.GetAgentRequest, _agents_pb2.GetAgentResponse]
     """Managers get the whole spec; others get the name, description, mode and place."""
     ListAgents: _grpc.UnaryUnaryMultiCallable[_agents_pb2.ListAgentsRequest, _agents_pb2.ListAgentsResponse]
@@ -57,7 +57,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     UpdateAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.UpdateAgentRequest, _agents_pb2.UpdateAgentResponse]  # type: ignore[assignment]
     """Replaces the whole spec and makes a new revision."""
     DuplicateAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.DuplicateAgentRequest, _agents_pb2.DuplicateAgentResponse]  # type: ignore[assignment]
-    """Copies the spec, config and knowledge. Members, automations and workspaces stay behind."""
+    """Copies the spec, config and knowledge. Members, automations, its place and its workspaces stay behind."""
     GetAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.GetAgentRequest, _agents_pb2.GetAgentResponse]  # type: ignore[assignment]
     """Managers get the whole spec; others get the name, description, mode and place."""
     ListAgents: _aio.UnaryUnaryMultiCallable[_agents_pb2.ListAgentsRequest, _agents_pb2.ListAgentsResponse]  # type: ignore[assignment]
@@ -92,7 +92,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agents_pb2.DuplicateAgentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agents_pb2.DuplicateAgentResponse, _abc.Awaitable[_agents_pb2.DuplicateAgentResponse]]:
-        """Copies the spec, config and knowledge. Members, automations and workspaces stay behind."""
+        """Copies the spec, config and knowledge. Members, automations, its place and its workspaces stay behind."""
 
     @_abc_1.abstractmethod
     def GetAgent(

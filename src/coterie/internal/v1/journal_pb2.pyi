@@ -240,6 +240,9 @@ class Checkpoint(_message.Message):
 
     MESSAGES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    INPUT_AT_FIELD_NUMBER: _builtins.int
+    input_at: _builtins.int
+    """The index of the input of the run that is under way."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -249,10 +252,11 @@ class Checkpoint(_message.Message):
         *,
         messages: _abc.Iterable[Global___Message] | None = ...,
         usage: _runs_pb2.Usage | None = ...,
+        input_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_at", b"input_at", "messages", b"messages", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -317,11 +321,14 @@ class Ended(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     PARTIAL_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     status: _runs_pb2.RunStatus.ValueType
     error: _builtins.str
     partial: _builtins.str
-    """The text of the attempt that was interrupted, and its name."""
+    """The text of the attempt that was interrupted, its name, and an estimate of what it used."""
     attempt: _builtins.str
+    @_builtins.property
+    def usage(self) -> _runs_pb2.Usage: ...
     def __init__(
         self,
         *,
@@ -329,10 +336,11 @@ class Ended(_message.Message):
         error: _builtins.str = ...,
         partial: _builtins.str = ...,
         attempt: _builtins.str = ...,
+        usage: _runs_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "error", b"error", "partial", b"partial", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "error", b"error", "partial", b"partial", "status", b"status", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

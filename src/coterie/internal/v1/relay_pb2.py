@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63oterie/internal/v1/relay.proto\x12\x13\x63oterie.internal.v1\"/\n\x0ePublishRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x11\n\x0fPublishResponse\"#\n\x10SubscribeRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\"/\n\x11SubscribeResponse\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"9\n\x0e\x45nqueueRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x11\n\x0f\x45nqueueResponse\"\x1c\n\x0bTakeRequest\x12\r\n\x05queue\x18\x01 \x01(\t\"(\n\x0cTakeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"/\n\x12\x41\x63knowledgeRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x15\n\x13\x41\x63knowledgeResponse2\xc7\x03\n\x0cRelayService\x12T\n\x07Publish\x12#.coterie.internal.v1.PublishRequest\x1a$.coterie.internal.v1.PublishResponse\x12\\\n\tSubscribe\x12%.coterie.internal.v1.SubscribeRequest\x1a&.coterie.internal.v1.SubscribeResponse0\x01\x12T\n\x07\x45nqueue\x12#.coterie.internal.v1.EnqueueRequest\x1a$.coterie.internal.v1.EnqueueResponse\x12K\n\x04Take\x12 .coterie.internal.v1.TakeRequest\x1a!.coterie.internal.v1.TakeResponse\x12`\n\x0b\x41\x63knowledge\x12\'.coterie.internal.v1.AcknowledgeRequest\x1a(.coterie.internal.v1.AcknowledgeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63oterie/internal/v1/relay.proto\x12\x13\x63oterie.internal.v1\"/\n\x0ePublishRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x11\n\x0fPublishResponse\"#\n\x10SubscribeRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\"/\n\x11SubscribeResponse\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"9\n\x0e\x45nqueueRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x11\n\x0f\x45nqueueResponse\"\x1c\n\x0bTakeRequest\x12\r\n\x05queue\x18\x01 \x01(\t\"(\n\x0cTakeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\" \n\x12\x41\x63knowledgeRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13\x41\x63knowledgeResponse2\xc7\x03\n\x0cRelayService\x12T\n\x07Publish\x12#.coterie.internal.v1.PublishRequest\x1a$.coterie.internal.v1.PublishResponse\x12\\\n\tSubscribe\x12%.coterie.internal.v1.SubscribeRequest\x1a&.coterie.internal.v1.SubscribeResponse0\x01\x12T\n\x07\x45nqueue\x12#.coterie.internal.v1.EnqueueRequest\x1a$.coterie.internal.v1.EnqueueResponse\x12K\n\x04Take\x12 .coterie.internal.v1.TakeRequest\x1a!.coterie.internal.v1.TakeResponse\x12`\n\x0b\x41\x63knowledge\x12\'.coterie.internal.v1.AcknowledgeRequest\x1a(.coterie.internal.v1.AcknowledgeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,9 +48,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TAKERESPONSE']._serialized_start=318
   _globals['_TAKERESPONSE']._serialized_end=358
   _globals['_ACKNOWLEDGEREQUEST']._serialized_start=360
-  _globals['_ACKNOWLEDGEREQUEST']._serialized_end=407
-  _globals['_ACKNOWLEDGERESPONSE']._serialized_start=409
-  _globals['_ACKNOWLEDGERESPONSE']._serialized_end=430
-  _globals['_RELAYSERVICE']._serialized_start=433
-  _globals['_RELAYSERVICE']._serialized_end=888
+  _globals['_ACKNOWLEDGEREQUEST']._serialized_end=392
+  _globals['_ACKNOWLEDGERESPONSE']._serialized_start=394
+  _globals['_ACKNOWLEDGERESPONSE']._serialized_end=415
+  _globals['_RELAYSERVICE']._serialized_start=418
+  _globals['_RELAYSERVICE']._serialized_end=873
 # @@protoc_insertion_point(module_scope)

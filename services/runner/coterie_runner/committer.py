@@ -1,0 +1,60 @@
+"""Group commit: whatever all of a host's sessions recorded meanwhile goes into one transaction."""
+
+import asyncio
+import time
+
+from coterie.errors import CoterieError
+from coterie.rpc.calling import back_off
+from coterie_runner.records import Records
+from coterie_runner.session import LiveSession
+
+# A busy host lets this long pass between commits, as a transaction costs far more than a row.
+_GAP_SECONDS = 0.004
+_BUSY_SESSIONS = 4
+
+
+class Committer:
+    def __init__(self, host: str, records: Records, live: dict[str, LiveSession]) -> None:
+        self._host = host
+        self._records = records
+        self._live = live
+        self._dirty: dict[LiveSession, None] = {}
+        self._wake = asyncio.Event()
+        self.stalled = False
+        """The database is refusing commits."""
+
+    def schedule(self, session: LiveSession) -> None:
+        self._dirty[session] = None
+        self._wake.set()
+
+    async def run(self) -> None:
+        last = 0.0
+        while True:
+            await self._wake.wait()
+            busy = len(self._live) > _BUSY_SESSIONS
+            await asyncio.sleep(max(last + _GAP_SECONDS - time.monotonic(), 0) if busy else 0)
+            self._wake.clear()
+            sessions, self._dirty = [session for session in self._dirty if not session.closed], {}
+            if sessions:
+                await self._commit(sessions)
+                last = time.monotonic()
+
+    async def _commit(self, sessions: list[LiveSession]) -> None:
+        appends = [session.take_pending() for session in sessions]
+        failures = 0
+        while True:
+            try:
+                lost = await self._records.commit(self._host, appends)
+                break
+            except CoterieError:
+                # One failure may be a stale connection.
+                self.stalled = failures > 0
+                await back_off(failures)
+                failures += 1
+        self.stalled = False
+        for session in sessions:
+            if session.id not in lost:
+                session.confirm()
+            if session.id in lost or session.closing:
+                del self._live[session.id]
+                session.close()

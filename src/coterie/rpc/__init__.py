@@ -1,0 +1,1 @@
+"""gRPC between services: serving, calling, and finding the host of a session."""

@@ -1,0 +1,3 @@
+from coterie_app.cli import main
+
+main()

@@ -1,0 +1,215 @@
+"""Wires services into a process. `coterie up` has all of them, and `coterie serve` one."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AsyncExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+from aiohttp import web
+from google.protobuf.descriptor import ServiceDescriptor
+
+from coterie.bus.interface import Bus
+from coterie.bus.memory import MemoryBus
+from coterie.bus.relay import RelayService
+from coterie.errors import Code, CoterieError, unavailable
+from coterie.internal.v1 import delegation_pb2, registry_pb2, relay_pb2
+from coterie.internal.v1.hosts_pb2 import DrainRequest
+from coterie.private_files import write_private
+from coterie.rpc.routing import HostRouter
+from coterie.storage.kv import KeyValueStore
+from coterie.storage.kv_sqlite import SqliteStore
+from coterie.storage.leadership import Term, lead
+from coterie.storage.migrate import migrate
+from coterie.v1 import agents_pb2, files_pb2, organization_pb2, people_pb2, providers_pb2, runs_pb2
+from coterie_app.launcher import RayLauncher
+from coterie_app.process import Process, prepare_process, settle_memory
+from coterie_app.settings import Settings, host_port
+from coterie_delegation.service import DelegationService
+from coterie_gateway.app import make_app
+from coterie_gateway.completions import Completions
+from coterie_gateway.health import Health
+from coterie_registry import first_start
+from coterie_registry.agents import AgentService, DirectoryService
+from coterie_registry.hub import Hub
+from coterie_registry.organization import OrganizationService
+from coterie_registry.people import PeopleService, new_token
+from coterie_registry.providers import ProviderService
+from coterie_runner.front import RunnerFront, scale
+from coterie_runner.prompt import Prompts
+from coterie_runner.records import Records
+from coterie_runner.supervisor import Supervisor
+from coterie_workspace.service import FileService
+
+log = logging.getLogger(__name__)
+
+DEFAULT_HOSTS = 2
+# Runs that need longer to finish their step go on at the next start.
+_UP_DRAIN_SECONDS = 3
+
+
+def _service(module: ModuleType) -> ServiceDescriptor:
+    (service,) = module.DESCRIPTOR.services_by_name.values()
+    assert isinstance(service, ServiceDescriptor)
+    return service
+
+
+PUBLIC_SERVICES = {
+    **{_service(module): "registry" for module in (agents_pb2, organization_pb2, people_pb2, providers_pb2)},
+    _service(runs_pb2): "runner",
+    _service(files_pb2): "workspace",
+}
+
+
+class Wiring(Process):
+    health: Health
+    _store: KeyValueStore
+    _bus: Bus
+    _supervising: asyncio.Task[None] | None = None
+    is_new = False
+    """This start made the organization."""
+
+    @cached_property
+    def _router(self) -> HostRouter:
+        router = HostRouter(self.directory, self.settings.tls)
+        self.exits.push_async_callback(router.close)
+        return router
+
+    async def start(self, services: Collection[str], launcher: RayLauncher | None) -> None:
+        settings = self.settings
+        if {"registry", "runner"} & set(services):
+            await self._open_store()
+        if {"registry", "runner", "workspace"} & set(services):
+            await self._migrate()
+        await (self._add_registry() if "registry" in services else self.follow_registry())
+        if launcher:
+            await self._add_runner(launcher)
+        if "delegation" in services:
+            self.server.add(_service(delegation_pb2), DelegationService(self.directory, self._router, self.credentials))
+        if "workspace" in services:
+            files = FileService(self.directory, self.blobs, self.files, self.channel("registry"), self.credentials)
+            self.server.add(_service(files_pb2), files)
+        if settings.grpc_port:
+            self.server.listen(host_port(settings.bind, settings.grpc_port), settings.tls)
+            await self.server.start()
+            self.exits.push_async_callback(self.server.stop)
+        if "gateway" in services:
+            await self._add_gateway()
+
+    async def _open_store(self) -> None:
+        if self.settings.etcd:
+            from coterie.storage.kv_etcd import EtcdStore
+
+            self._store = await EtcdStore.open(self.settings.etcd.split(","), self.settings.etcd_tls)
+        else:
+            self._store = await SqliteStore.open(Path(self.settings.data) / "registry.db")
+        self.exits.push_async_callback(self._store.close)
+
+    async def _migrate(self) -> None:
+        try:
+            await self.database.write(migrate)
+        except CoterieError as error:
+            if error.code is not Code.UNAVAILABLE:
+                raise
+            raise unavailable(f"cannot open the database: {self.database.failure}") from None
+
+    def _admin_token(self) -> str:
+        token = new_token()
+        write_private(Path(self.settings.admin_token_file), token + "\n")
+        return token
+
+    async def _add_registry(self) -> None:
+        hub = Hub(self._store, self.directory)
+        self.tasks.spawn(hub.run())
+        await self.directory.loaded.wait()
+        providers, agents = ProviderService(hub, self.keys), AgentService(hub, self.blobs)
+        self.is_new = await first_start.open_organization(hub, self.keys, self._admin_token)
+        if self.is_new:
+            await first_start.adopt_keys(providers, os.environ)
+        self.server.add(_service(agents_pb2), agents)
+        self.server.add(_service(providers_pb2), providers)
+        self.server.add(_service(people_pb2), PeopleService(hub))
+        self.server.add(_service(organization_pb2), OrganizationService(hub, self.blobs, self.files))
+        self.server.add(_service(registry_pb2), DirectoryService(hub, agents))
+
+    async def _add_runner(self, launcher: RayLauncher) -> None:
+        settings, directory, records = self.settings, self.directory, Records(self.database)
+        if settings.nats:
+            self._bus = await self.open_nats()
+        else:
+            self._bus = MemoryBus()
+            self.server.add(_service(relay_pb2), RelayService(self._bus))
+        if settings.data and settings.hosts:
+            await scale(self._store, directory, settings.hosts)
+        front = RunnerFront(directory, self._store, records, Prompts(self.blobs), self._router, self.credentials)
+        self.server.add(_service(runs_pb2), front)
+
+        async def supervise(term: Term) -> None:
+            hosts = settings.hosts or DEFAULT_HOSTS
+            await Supervisor(term, directory, records, self._bus, self._router, launcher, self.credentials, hosts).run()
+
+        self._supervising = self.tasks.spawn(lead(self._store, "supervisor", supervise))
+
+    async def _add_gateway(self) -> None:
+        settings = self.settings
+        channels = {service: self.channel(name) for service, name in PUBLIC_SERVICES.items()}
+        completions = Completions(self.directory, self._router)
+        self.tasks.spawn(completions.keep_alive())
+        self.health = Health(
+            self.directory, self._router, {*channels.values(), self.channel("delegation")}, self.credentials
+        )
+        app = make_app(self.directory, completions, self.health, channels)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        await runner.setup()
+        self.exits.push_async_callback(runner.cleanup)
+        context = settings.http_tls.server_context() if settings.http_tls.cert else None
+        await web.TCPSite(runner, settings.bind, settings.http_port, ssl_context=context, backlog=4096).start()
+
+    async def drain_hosts(self) -> None:
+        if self._supervising:
+            self._supervising.cancel()
+        drain = DrainRequest(grace_seconds=_UP_DRAIN_SECONDS)
+        await self._router.ask_all(lambda link: link.host.Drain(drain, metadata=self.credentials, timeout=1))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_UP_DRAIN_SECONDS + 2):
+                while any(host.sessions for host in (await self._router.ping(self.credentials, timeout=1)).values()):
+                    await asyncio.sleep(0.05)
+
+
+async def run_services(
+    settings: Settings,
+    services: Collection[str],
+    launcher: RayLauncher | None,
+    announce: Callable[[Wiring], Awaitable[None]],
+) -> None:
+    """Serves until SIGINT, SIGTERM or SIGHUP."""
+    prepare_process()
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as exits:
+        wiring = Wiring(settings, exits)
+
+        async def serve() -> None:
+            await wiring.start(services, launcher)
+            settle_memory()
+            await announce(wiring)
+            await wiring.tasks.broken.wait()
+            raise CoterieError(Code.INTERNAL, "a service failed; the log above says why")
+
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            if settings.data:
+                await wiring.drain_hosts()
+        finally:
+            serving.cancel()
+            stopping.cancel()
+            await wiring.tasks.close()
