@@ -13,12 +13,12 @@ import uvloop
 from coterie.bus.relay import RelayBus
 from coterie.directory import Directory
 from coterie.internal.v1 import hosts_pb2
-from coterie.internal.v1.delegation_pb2_grpc import DelegationServiceStub
 from coterie.v1 import runs_pb2
 from coterie_app.process import Process, prepare_process, settle_memory
 from coterie_app.settings import LOOPBACK, Settings, host_port, is_loopback
 from coterie_runner import wakeups
 from coterie_runner.admission import Admission
+from coterie_runner.delegator import Delegator
 from coterie_runner.endpoints import Endpoints
 from coterie_runner.host import Host
 from coterie_runner.host_service import RUNNER_METHODS, HostService
@@ -80,8 +80,7 @@ class HostProcess:
             endpoints=Endpoints(directory, process.keys),
             pauses=Pauses(bus),
             workspace=Workspace(process.blobs, process.files),
-            delegation=DelegationServiceStub(process.channel("delegation")),
-            credentials=process.credentials,
+            delegator=Delegator(process.channel("delegation"), process.keys.service_token),
             metrics=HostMetrics(),
         )
         admission = Admission(settings.host_capacity, settings.host_queue)

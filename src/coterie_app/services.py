@@ -75,7 +75,7 @@ class Wiring(Process):
 
     @cached_property
     def _router(self) -> HostRouter:
-        router = HostRouter(self.directory, self.settings.tls)
+        router = HostRouter(self.directory, self.settings.tls, self.keys.service_token)
         self.exits.push_async_callback(router.close)
         return router
 
@@ -89,7 +89,7 @@ class Wiring(Process):
         if launcher:
             await self._add_runner(launcher)
         if "delegation" in services:
-            self.server.add(_service(delegation_pb2), DelegationService(self.directory, self._router, self.credentials))
+            self.server.add(_service(delegation_pb2), DelegationService(self.directory, self._router))
         if "workspace" in services:
             files = FileService(self.directory, self.blobs, self.files, self.channel("registry"), self.credentials)
             self.server.add(_service(files_pb2), files)
@@ -145,12 +145,12 @@ class Wiring(Process):
             self.server.add(_service(relay_pb2), RelayService(self._bus))
         if settings.data and settings.hosts:
             await scale(self._store, directory, settings.hosts)
-        front = RunnerFront(directory, self._store, records, Prompts(self.blobs), self._router, self.credentials)
+        front = RunnerFront(directory, self._store, records, Prompts(self.blobs), self._router)
         self.server.add(_service(runs_pb2), front)
 
         async def supervise(term: Term) -> None:
             hosts = settings.hosts or DEFAULT_HOSTS
-            await Supervisor(term, directory, records, self._bus, self._router, launcher, self.credentials, hosts).run()
+            await Supervisor(term, directory, records, self._bus, self._router, launcher, hosts).run()
 
         self._supervising = self.tasks.spawn(lead(self._store, "supervisor", supervise))
 
@@ -159,9 +159,7 @@ class Wiring(Process):
         channels = {service: self.channel(name) for service, name in PUBLIC_SERVICES.items()}
         completions = Completions(self.directory, self._router)
         self.tasks.spawn(completions.keep_alive())
-        self.health = Health(
-            self.directory, self._router, {*channels.values(), self.channel("delegation")}, self.credentials
-        )
+        self.health = Health(self.directory, self._router, {*channels.values(), self.channel("delegation")})
         app = make_app(self.directory, completions, self.health, channels)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
@@ -176,7 +174,7 @@ class Wiring(Process):
         await self._router.ask_all(lambda link: link.host.Drain(drain, metadata=self.credentials, timeout=1))
         with suppress(TimeoutError):
             async with asyncio.timeout(_UP_DRAIN_SECONDS + 2):
-                while any(host.sessions for host in (await self._router.ping(self.credentials, timeout=1)).values()):
+                while any(host.sessions for host in (await self._router.ping(timeout=1)).values()):
                     await asyncio.sleep(0.05)
 
 

@@ -14,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coterie.directory import Directory
 from coterie.internal.v1.hosts_pb2 import GetMetricsRequest
-from coterie.rpc.calling import Metadata
 from coterie.rpc.routing import HostRouter
 
 _TIMEOUT = 2
@@ -29,13 +28,10 @@ class _Families:
 
 
 class Health:
-    def __init__(
-        self, directory: Directory, router: HostRouter, services: Collection[grpc.aio.Channel], credentials: Metadata
-    ) -> None:
+    def __init__(self, directory: Directory, router: HostRouter, services: Collection[grpc.aio.Channel]) -> None:
         self._directory = directory
         self._router = router
         self._checks = [HealthStub(channel).Check for channel in services]  # type: ignore[attr-defined]
-        self._credentials = credentials
         self._registry = CollectorRegistry()
         self._requests = Counter("coterie_http_requests", "HTTP requests", ["route", "status"], registry=self._registry)
 
@@ -54,7 +50,7 @@ class Health:
         for answer in await asyncio.gather(*checks, return_exceptions=True):
             if not isinstance(answer, HealthCheckResponse) or answer.status != HealthCheckResponse.SERVING:
                 return "a service is not answering"
-        hosts = await self._router.ping(self._credentials, timeout=1)
+        hosts = await self._router.ping(timeout=1)
         return None if any(not (host.draining or host.isolated) for host in hosts.values()) else "no host is running"
 
     async def ready(self, request: web.Request) -> web.Response:
@@ -63,7 +59,7 @@ class Health:
 
     async def metrics(self, request: web.Request) -> web.Response:
         answers = await self._router.ask_all(
-            lambda link: link.host.GetMetrics(GetMetricsRequest(), metadata=self._credentials, timeout=_TIMEOUT)
+            lambda link: link.host.GetMetrics(GetMetricsRequest(), metadata=self._router.credentials, timeout=_TIMEOUT)
         )
         hosts = Metric("coterie_hosts", "Hosts that answer", "gauge")
         hosts.add_sample("coterie_hosts", {}, len(answers))

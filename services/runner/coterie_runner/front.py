@@ -8,7 +8,7 @@ from coterie.access import Action
 from coterie.directory import ONLY, Directory
 from coterie.errors import invalid, not_found
 from coterie.internal.v1.registry_pb2 import PoolSettings
-from coterie.rpc.calling import Metadata, bearer
+from coterie.rpc.calling import bearer
 from coterie.rpc.routing import HostRouter
 from coterie.rpc.serving import Caller
 from coterie.storage.kv import KeyValueStore
@@ -30,14 +30,12 @@ class RunnerFront:
         records: Records,
         prompts: Prompts,
         router: HostRouter,
-        credentials: Metadata,
     ) -> None:
         self._directory = directory
         self._store = store
         self._records = records
         self._prompts = prompts
         self._router = router
-        self._credentials = credentials
 
     async def _run(self, run: str, caller: Caller) -> pb.Run:
         ids.session_of(run)
@@ -109,7 +107,7 @@ class RunnerFront:
         return pb.GetPromptResponse(prompt=await self._prompts.of(agent))
 
     async def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:
-        hosts = (await self._router.ping(self._credentials, timeout=2)).values()
+        hosts = (await self._router.ping(timeout=2)).values()
         return pb.GetStatusResponse(
             ready=any(not (host.draining or host.isolated) for host in hosts),
             version=__version__,

@@ -9,12 +9,11 @@ from coterie.background import Signal
 from coterie.errors import CoterieError, unavailable
 from coterie.internal.v1.journal_pb2 import Entry, SessionHeader
 from coterie.v1.runs_pb2 import RUN_STATUS_RUNNING, Cursor, Detail, Update, Usage
+from coterie_runner.beat import BEAT_SECONDS, until_next_beat
 from coterie_runner.records import Append, Row, Standing, StoredSession, session_row
 from coterie_runner.state import RunState, SessionState
 from coterie_runner.viewing import Draft, Viewer
 
-# After the first delta, watchers are woken for text at most this often.
-_TEXT_SECONDS = 0.08
 _PROGRESS = ("reply", "tool_done", "ended")
 _ENDS_DRAFT = ("reply", "notice", "ended")
 
@@ -46,17 +45,18 @@ class LiveRun:
         return self.draft
 
     def add_text(self, text: str) -> None:
+        """Watchers get the first delta at once, and later ones by the next beat."""
         assert self.draft is not None
         self.draft.add(text)
         if self.text_watchers and not self._wake_is_due:
-            if (wait := self._next_wake - time.monotonic()) <= 0:
+            if time.monotonic() >= self._next_wake:
                 self._wake()
             else:
                 self._wake_is_due = True
-                asyncio.get_running_loop().call_later(wait, self._wake)
+                asyncio.get_running_loop().call_later(until_next_beat(), self._wake)
 
     def _wake(self) -> None:
-        self._wake_is_due, self._next_wake = False, time.monotonic() + _TEXT_SECONDS
+        self._wake_is_due, self._next_wake = False, time.monotonic() + BEAT_SECONDS / 2
         self.changed.fire()
 
 

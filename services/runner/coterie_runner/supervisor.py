@@ -15,7 +15,7 @@ from coterie.bus.interface import Bus
 from coterie.directory import ONLY, Directory
 from coterie.errors import CoterieError
 from coterie.internal.v1.hosts_pb2 import AdoptRequest, DrainRequest, Host, PingRequest
-from coterie.rpc.calling import Metadata, translated
+from coterie.rpc.calling import translated
 from coterie.rpc.routing import HostLink, HostRouter
 from coterie.storage.leadership import Term
 from coterie.v1.runs_pb2 import HostStatus
@@ -54,7 +54,6 @@ class Supervisor:
         bus: Bus,
         router: HostRouter,
         launcher: Launcher,
-        credentials: Metadata,
         default_hosts: int,
     ) -> None:
         self._term = term
@@ -63,7 +62,7 @@ class Supervisor:
         self._bus = bus
         self._router = router
         self._launcher = launcher
-        self._credentials = credentials
+        self._credentials = router.credentials
         self._default_hosts = default_hosts
         self._statuses: dict[str, HostStatus] = {}
         self._offered: dict[Orphan, float] = {}

@@ -2,25 +2,23 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError
 from coterie.internal.v1.journal_pb2 import Notice
-from coterie.rpc.calling import Metadata, back_off
+from coterie.rpc.calling import back_off
 from coterie.v1.agents_pb2 import Agent
 from coterie.v1.files_pb2 import File
 from coterie.v1.people_pb2 import User
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner.admission import Seat
+from coterie_runner.delegator import Delegator
 from coterie_runner.endpoints import Endpoints
 from coterie_runner.metrics import HostMetrics
 from coterie_runner.pauses import Pauses
 from coterie_runner.prompt import Prompts
 from coterie_runner.session import LiveRun, LiveSession
-
-if TYPE_CHECKING:
-    from coterie.internal.v1.delegation_pb2_grpc import DelegationServiceAsyncStub
 
 T = TypeVar("T")
 
@@ -44,8 +42,7 @@ class Equipment:
     endpoints: Endpoints
     pauses: Pauses
     workspace: Workspace
-    delegation: "DelegationServiceAsyncStub"
-    credentials: Metadata
+    delegator: Delegator
     metrics: HostMetrics
 
 

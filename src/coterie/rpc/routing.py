@@ -5,33 +5,52 @@ import hashlib
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, TypeVar
-
-import grpc
 
 from coterie import ids
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError, unavailable
-from coterie.internal.v1.hosts_pb2 import Host, PingRequest
+from coterie.internal.v1.hosts_pb2 import Host, PingRequest, StartChildRequest, StartChildResponse
 from coterie.internal.v1.hosts_pb2_grpc import HostServiceStub
-from coterie.rpc.calling import Metadata, Moved, back_off, bearer, dial, translated
+from coterie.rpc.calling import Moved, back_off, bearer, dial, translated
+from coterie.rpc.multiplex import Multiplexer
 from coterie.rpc.serving import Caller
 from coterie.tls import TlsFiles
-from coterie.v1.runs_pb2 import Cursor, HostStatus, StartRunRequest, Update, WatchRunRequest
+from coterie.v1.runs_pb2 import (
+    Cursor,
+    HostStatus,
+    StartRunRequest,
+    StartRunResponse,
+    Update,
+    WatchRunRequest,
+    WatchRunResponse,
+)
 from coterie.v1.runs_pb2_grpc import RunnerServiceStub
 
 # How long a call is tried before anything has come of it. It outlasts the recovery from a frozen host.
 PATIENCE_SECONDS = 20.0
 
 T = TypeVar("T")
-UpdateCall = grpc.aio.UnaryStreamCall[Any, Any]
+# Responses that each have an `update`.
+UpdateCall = AsyncGenerator[Any, None]
 
 
 class HostLink:
-    def __init__(self, host: Host, tls: TlsFiles) -> None:
+    def __init__(self, host: Host, tls: TlsFiles, service_token: str) -> None:
         self.channel = dial(host.address, tls)
         self.runner = RunnerServiceStub(self.channel)
         self.host = HostServiceStub(self.channel)
+        self._streams = Multiplexer(self.channel, service_token)
+
+    def start_run(self, request: StartRunRequest, caller: Caller) -> UpdateCall:
+        return self._streams.stream("coterie.v1.RunnerService.StartRun", request, StartRunResponse, caller.token)
+
+    def watch_run(self, request: WatchRunRequest, caller: Caller) -> UpdateCall:
+        return self._streams.stream("coterie.v1.RunnerService.WatchRun", request, WatchRunResponse, caller.token)
+
+    def start_child(self, request: StartChildRequest) -> UpdateCall:
+        return self._streams.stream("coterie.internal.v1.HostService.StartChild", request, StartChildResponse)
 
 
 def finished(update: Update) -> bool:
@@ -72,16 +91,18 @@ class _Search:
 
 
 class HostRouter:
-    def __init__(self, directory: Directory, tls: TlsFiles) -> None:
+    def __init__(self, directory: Directory, tls: TlsFiles, service_token: str) -> None:
         self._directory = directory
         self._tls = tls
+        self._service_token = service_token
+        self.credentials = bearer(service_token)
         self._links: dict[str, HostLink] = {}
         self._closing: set[asyncio.Task[None]] = set()
         directory.hosts.listeners.append(self._drop_departed)
 
     def link(self, host: Host) -> HostLink:
         if (link := self._links.get(host.id)) is None:
-            link = self._links[host.id] = HostLink(host, self._tls)
+            link = self._links[host.id] = HostLink(host, self._tls, self._service_token)
         return link
 
     def _drop_departed(self) -> None:
@@ -108,8 +129,10 @@ class HostRouter:
         await asyncio.gather(*map(one, self._directory.hosts.values()))
         return dict(sorted(answers.items()))
 
-    async def ping(self, credentials: Metadata, timeout: float) -> dict[str, HostStatus]:
-        answers = await self.ask_all(lambda link: link.host.Ping(PingRequest(), metadata=credentials, timeout=timeout))
+    async def ping(self, timeout: float) -> dict[str, HostStatus]:
+        answers = await self.ask_all(
+            lambda link: link.host.Ping(PingRequest(), metadata=self.credentials, timeout=timeout)
+        )
         return {host: answer.status for host, answer in answers.items()}
 
     async def call(self, run: str, ask: Callable[[HostLink], Awaitable[T]]) -> T:
@@ -129,36 +152,27 @@ class HostRouter:
         search = _Search(self._directory, ids.session_of(run))
         cursor = None
         while True:
-            call = None
             try:
-                with translated():
-                    call = attach(self.link(search.pick()), cursor)
-                    async for response in call:
+                async with aclosing(attach(self.link(search.pick()), cursor)) as responses:
+                    async for response in responses:
                         update: Update = response.update
                         cursor = update.cursor
                         search.succeeded()
                         yield update
                         if finished(update):
-                            call = None  # The host is ending it; a cancel would cost more than it saves.
                             return
                 raise unavailable("the host closed the stream")
             except CoterieError as error:
                 await search.failed(error)
-            finally:
-                if call is not None:
-                    call.cancel()
 
     def start(self, request: StartRunRequest, caller: Caller) -> AsyncGenerator[Update, None]:
         request.request_id = request.request_id or ids.fresh()
         run = ids.run_id(request.session, caller.user.id, request.request_id)
-        credentials = bearer(caller.token)
 
         def attach(link: HostLink, cursor: Cursor | None) -> UpdateCall:
             if cursor is None:
-                return link.runner.StartRun(request, metadata=credentials)
-            return link.runner.WatchRun(
-                WatchRunRequest(id=run, cursor=cursor, detail=request.detail), metadata=credentials
-            )
+                return link.start_run(request, caller)
+            return link.watch_run(WatchRunRequest(id=run, cursor=cursor, detail=request.detail), caller)
 
         return self.follow(run, attach)
 
@@ -166,6 +180,6 @@ class HostRouter:
         def attach(link: HostLink, cursor: Cursor | None) -> UpdateCall:
             if cursor is not None:
                 request.cursor.CopyFrom(cursor)
-            return link.runner.WatchRun(request, metadata=bearer(caller.token))
+            return link.watch_run(request, caller)
 
         return self.follow(request.id, attach)

@@ -5,7 +5,7 @@ A method of a public service takes (request, caller); one of an internal service
 
 import hmac
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,7 +19,9 @@ from grpc_reflection.v1alpha import reflection
 
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError, denied, invalid
+from coterie.internal.v1 import multiplex_pb2
 from coterie.rpc.calling import OURS, OWNER, RETRY_AFTER, SHARED_OPTIONS, Moved, error_of, token_of
+from coterie.rpc.multiplex import MultiplexService
 from coterie.tls import TlsFiles
 from coterie.v1.people_pb2 import User
 
@@ -56,6 +58,8 @@ class Server:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._public: list[str] = []
+        self._streams: dict[str, Callable[[bytes, str], AsyncGenerator[bytes, None]]] = {}
+        self.add(multiplex_pb2.DESCRIPTOR.services_by_name["MultiplexService"], MultiplexService(self._open))
 
     def listen(self, address: str, tls: TlsFiles) -> int:
         """Returns the port."""
@@ -97,53 +101,73 @@ class Server:
             return lambda token: ()
         return person if method.containing_service.file.package == PUBLIC_PACKAGE else service
 
+    def _open(self, method: str, token: str, request: bytes) -> AsyncGenerator[bytes, None]:
+        if method not in self._streams:
+            raise CoterieError(Code.UNIMPLEMENTED, f"this service has no stream {method}")
+        return self._streams[method](request, token)
+
     def _bind(self, method: MethodDescriptor, handle: Callable[..., Any]) -> "grpc.RpcMethodHandler[Any, Any]":
         identify = self._identifier(method)
         parse = GetMessageClass(method.input_type).FromString
         streams_in = method.client_streaming
 
-        def begin(request: Any, context: Context) -> Any:
-            header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-            caller = identify(token_of(str(header)))
+        def begin(request: Any, token: str) -> Any:
+            caller = identify(token)
             return handle((parse(data) async for data in request) if streams_in else parse(request), *caller)
+
+        async def responses(request: Any, token: str) -> AsyncGenerator[bytes, None]:
+            try:
+                async with aclosing(begin(request, token)) as messages:
+                    async for message in messages:
+                        yield message.SerializeToString()
+            except Exception as error:
+                raise _presentable(method, error) from None
 
         async def reply(request: Any, context: Context) -> Any:
             try:
-                return (await begin(request, context)).SerializeToString()
+                return (await begin(request, _token(context))).SerializeToString()
             except Exception as error:
-                await _abort(context, method, error)
+                await _abort(context, _presentable(method, error))
 
-        async def stream(request: Any, context: Context) -> AsyncIterator[bytes]:
+        async def stream(request: Any, context: Context) -> None:
             try:
-                async with aclosing(begin(request, context)) as responses:
-                    async for response in responses:
-                        yield response.SerializeToString()
-            except Exception as error:
-                await _abort(context, method, error)
+                async with aclosing(responses(request, _token(context))) as messages:
+                    async for message in messages:
+                        await context.write(message)
+            except CoterieError as error:
+                await _abort(context, error)
 
-        if method.server_streaming:
-            return (grpc.stream_stream_rpc_method_handler if streams_in else grpc.unary_stream_rpc_method_handler)(
-                stream
-            )
-        return (grpc.stream_unary_rpc_method_handler if streams_in else grpc.unary_unary_rpc_method_handler)(reply)
+        if not method.server_streaming:
+            return (grpc.stream_unary_rpc_method_handler if streams_in else grpc.unary_unary_rpc_method_handler)(reply)
+        if streams_in:
+            return grpc.stream_stream_rpc_method_handler(stream)
+        self._streams[method.full_name] = responses
+        return grpc.unary_stream_rpc_method_handler(stream)
 
 
-async def _abort(context: Context, method: MethodDescriptor, cause: Exception) -> NoReturn:
+def _token(context: Context) -> str:
+    return token_of(
+        next((str(value) for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+    )
+
+
+def _presentable(method: MethodDescriptor, cause: Exception) -> CoterieError:
     if isinstance(cause, CoterieError):
-        error = cause
-    elif isinstance(cause, grpc.aio.AioRpcError):
-        error = error_of(cause)
-    elif isinstance(cause, DecodeError):
-        error = invalid(f"the request is not a valid {method.input_type.name}")
-    else:
-        log.error("%s failed", method.full_name, exc_info=cause)
-        error = CoterieError(Code.INTERNAL, "the server failed; its log says why")
+        return cause
+    if isinstance(cause, grpc.aio.AioRpcError):
+        return error_of(cause)
+    if isinstance(cause, DecodeError):
+        return invalid(f"the request is not a valid {method.input_type.name}")
+    log.error("%s failed", method.full_name, exc_info=cause)
+    return CoterieError(Code.INTERNAL, "the server failed; its log says why")
+
+
+async def _abort(context: Context, error: CoterieError) -> NoReturn:
     trailers = [(OURS, "1")]
     if error.retry_after is not None:
         trailers.append((RETRY_AFTER, str(error.retry_after)))
     if isinstance(error, Moved):
         trailers.append((OWNER, error.owner))
-    status = grpc.StatusCode[error.code.name]
     # The message travels in a header, percent-encoded.
     message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-    await context.abort(status, message, tuple(trailers))
+    await context.abort(grpc.StatusCode[error.code.name], message, tuple(trailers))

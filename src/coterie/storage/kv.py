@@ -34,9 +34,7 @@ class KeyValueStore(Protocol):
     async def range(self, prefix: str, *, after: str = "", limit: int = 0) -> list[Item]:
         """The keys under `prefix` that sort after the key `after`, in byte order. A limit of 0 means all."""
 
-    async def swap(
-        self, expect: Mapping[str, int], write: Mapping[str, bytes | None], *, lease: int = 0
-    ) -> int | None:
+    async def swap(self, expect: Mapping[str, int], write: Mapping[str, bytes | None], *, lease: int = 0) -> int | None:
         """Writes everything at once if each expected key has that revision (0: absent).
 
         Returns the new revision, or None if an expectation failed. A value of None deletes its key.

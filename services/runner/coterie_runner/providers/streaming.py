@@ -10,6 +10,7 @@ import httpx2
 
 from coterie import vendors
 from coterie.internal.v1.journal_pb2 import Reply
+from coterie_runner.beat import until_next_beat
 from coterie_runner.providers import faults
 from coterie_runner.providers.decoding import Decoder
 from coterie_runner.providers.interface import Fault, ModelError
@@ -19,7 +20,6 @@ USAGE_SECONDS = 5.0
 CLOSE_SECONDS = 0.25
 
 # Watchers get text ten times a second, so a stream that trickles is read no more often than that.
-_NAP_SECONDS = 0.09
 _TRICKLE_SECONDS = 0.2
 _TRICKLE_READS = 4
 _SMALL_READ_BYTES = 8192
@@ -76,7 +76,7 @@ class Caller:
                     elif first_text and len(data) < _SMALL_READ_BYTES:
                         small_reads += 1
                         if small_reads >= _TRICKLE_READS and now() - first_text > _TRICKLE_SECONDS:
-                            await asyncio.sleep(_NAP_SECONDS)
+                            await asyncio.sleep(until_next_beat())
         except (self.sdk_error, *_BROKEN) as error:  # Includes the TimeoutError of lost patience.
             if not decoder.reason and not decoder.ended:
                 raise ModelError(Fault.TRANSIENT, f"the stream broke: {vendors.connection_trouble(error)}") from None

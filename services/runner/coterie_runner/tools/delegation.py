@@ -1,5 +1,6 @@
 """The `delegation` group."""
 
+from contextlib import aclosing
 from typing import Annotated
 
 import msgspec
@@ -7,9 +8,7 @@ from msgspec import Meta
 
 from coterie import access, ids, limits, names
 from coterie.errors import invalid, unavailable
-from coterie.internal.v1.delegation_pb2 import DelegateRequest, RecallRequest
 from coterie.internal.v1.hosts_pb2 import Task
-from coterie.rpc.calling import translated
 from coterie.v1.runs_pb2 import RUN_STATUS_COMPLETED, Child, Run, RunStatus, ToolCall
 from coterie_runner.providers.interface import ToolOffer
 from coterie_runner.state import has_ended
@@ -51,14 +50,11 @@ def _outcome(child: Run) -> Outcome:
 
 
 async def _recall(turn: Turn, call: ToolCall) -> Outcome:
-    equipment = turn.equipment
-    with translated():
-        request = RecallRequest(run=_child_id(turn, call))
-        answer = await equipment.delegation.Recall(request, metadata=equipment.credentials)
-    if not answer.HasField("run"):
+    child = await turn.equipment.delegator.recall(_child_id(turn, call))
+    if child is None:
         return Outcome("This run was stopped before the colleague had started.", is_error=True)
-    _adopt(turn, call, answer.run)
-    return _outcome(answer.run)
+    _adopt(turn, call, child)
+    return _outcome(child)
 
 
 @tool(group="delegation", switch="use_tools", idempotent=True, tailor=_name_colleagues, stop=_recall)
@@ -71,7 +67,7 @@ async def delegate(
     """Hand a task to a colleague and get their answer. Several calls in one message run at the same time."""
     if not task.strip() or len(task.encode()) > limits.INPUT_BYTES:
         raise invalid(f"the task must say what to do, in at most {limits.size(limits.INPUT_BYTES)}")
-    state, equipment = turn.state, turn.equipment
+    state = turn.state
     work = Task(
         run=_child_id(turn, call),
         parent=state.id,
@@ -80,14 +76,9 @@ async def delegate(
         to=names.canonical(to[:200]),
         text=task,
     )
-    stream = equipment.delegation.Delegate(DelegateRequest(task=work), metadata=equipment.credentials)
-    try:
-        with translated():
-            async for response in stream:
-                _adopt(turn, call, response.run)
-                if has_ended(response.run):
-                    return _outcome(response.run)
-    except BaseException:
-        stream.cancel()
-        raise
+    async with aclosing(turn.equipment.delegator.delegate(work)) as responses:
+        async for response in responses:
+            _adopt(turn, call, response.run)
+            if has_ended(response.run):
+                return _outcome(response.run)
     raise unavailable("the delegation service closed the stream")
