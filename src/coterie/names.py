@@ -39,7 +39,7 @@ def quoted(text: str) -> str:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A hint to append to a message, or nothing."""
-    close = difflib.get_close_matches(word[: limits.PATH_BYTES], list(choices), n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word[: limits.PATH_BYTES], list(choices), n=1, cutoff=0.65)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
