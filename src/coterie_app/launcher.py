@@ -19,6 +19,7 @@ from coterie_app.ray_environment import make_ray_folder, ray_environment
 from coterie_app.settings import LOOPBACK, Settings
 
 _START_SECONDS = 30
+_CHECK_SECONDS = 5
 _KILL_SECONDS = 1
 
 
@@ -41,6 +42,7 @@ class _DriverProcess:
             # Ctrl-C must reach only Coterie, which drains the hosts first.
             start_new_session=True,
         )
+        self.has_answered = False
         self._ids = count()
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._reader: asyncio.Task[None] | None = None
@@ -57,7 +59,7 @@ class _DriverProcess:
         finally:
             pipe.close()
 
-    async def ask(self, timeout: float, **request: object) -> dict[str, Any]:
+    async def ask(self, do: str, patience: float, **arguments: object) -> dict[str, Any]:
         assert self.process.stdin is not None
         self._reader = self._reader or asyncio.create_task(self._read())
         number = next(self._ids)
@@ -65,14 +67,17 @@ class _DriverProcess:
         self._waiting[number] = answer
         try:
             with suppress(OSError, ValueError):
-                self.process.stdin.write(json.dumps({"id": number, **request}).encode() + b"\n")
+                self.process.stdin.write(json.dumps({"id": number, "do": do, "arguments": arguments}).encode() + b"\n")
                 self.process.stdin.flush()
             ends: list[asyncio.Future[Any]] = [answer, self._reader]
-            await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._waiting[number]
         if not answer.done():
             raise unavailable("Ray did not answer")
+        if error := answer.result().get("error"):
+            raise unavailable(f"Ray failed: {error}")
+        self.has_answered = True
         return answer.result()
 
     def stop(self) -> None:
@@ -99,24 +104,20 @@ class RayLauncher:
             await asyncio.to_thread(driver.stop)
 
     async def start(self, host_id: str, isolated: bool) -> Host:
-        if self._driver.process.poll() is not None:
-            await self._replace(self._driver)
         driver = self._driver
-        settings = msgspec.json.encode(self._settings).decode()
-        start = {"host_id": host_id, "isolated": isolated, "settings": settings, "timeout": _START_SECONDS}
         try:
-            answer = await driver.ask(_START_SECONDS + 5, start=start)
+            await driver.ask("check", _CHECK_SECONDS if driver.has_answered and self._settings.ray else _START_SECONDS)
         except CoterieError:
-            # A driver whose head was replaced never recovers.
             await self._replace(driver)
-            raise
-        if "error" in answer:
-            raise unavailable(f"a host did not start: {answer['error']}")
+        settings = msgspec.json.encode(self._settings).decode()
+        answer = await self._driver.ask(
+            "start", _START_SECONDS + 5, host_id=host_id, isolated=isolated, settings=settings, timeout=_START_SECONDS
+        )
         return Host(id=host_id, address=answer["address"], pid=answer["pid"], isolated=isolated)
 
     async def kill(self, host: Host) -> None:
         with suppress(CoterieError):
-            await self._driver.ask(_KILL_SECONDS, kill={"host_id": host.id, "pid": host.pid})
+            await self._driver.ask("kill", _KILL_SECONDS, host_id=host.id, pid=host.pid)
 
     def close(self) -> None:
         self._driver.stop()

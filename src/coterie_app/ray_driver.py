@@ -86,12 +86,18 @@ class Driver:
     def _answer(self, request: dict[str, Any]) -> None:
         try:
             self._connected.result()
-            result = self._start(**request["start"]) if "start" in request else self._kill(**request["kill"])
+            result = getattr(self, request["do"])(**request["arguments"])
         except Exception as error:
             result = {"error": str(error).strip().splitlines()[-1] if str(error).strip() else repr(error)}
         self._answers.write(json.dumps({"id": request["id"], **result}) + "\n")
 
-    def _start(self, host_id: str, isolated: bool, settings: str, timeout: float) -> dict[str, Any]:
+    def check(self) -> dict[str, Any]:
+        """Fails or hangs if the head has gone. A driver never recovers from that, even if a new head starts."""
+        import ray
+
+        return {"nodes": len(ray.nodes())}
+
+    def start(self, host_id: str, isolated: bool, settings: str, timeout: float) -> dict[str, Any]:
         import ray
 
         options = {"name": f"host-{host_id}", "lifetime": "detached" if self._detached else None}
@@ -105,7 +111,7 @@ class Driver:
             raise
         return {"address": address, "pid": pid}
 
-    def _kill(self, host_id: str, pid: int) -> dict[str, Any]:
+    def kill(self, host_id: str, pid: int) -> dict[str, Any]:
         import ray
 
         # Ray first asks an actor to exit, and a frozen one keeps its locks until Ray loses patience.

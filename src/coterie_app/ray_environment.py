@@ -48,5 +48,6 @@ def ray_environment(folder: Path, *, loopback_only: bool, own_cluster: bool) -> 
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_worker_niceness": "0",
         "RAY_DEDUP_LOGS": "0",
+        "GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "ERROR"),
         "RAY_COLOR_PREFIX": "0",
     }

@@ -52,6 +52,7 @@ def _check_listeners(settings: Settings) -> None:
 
 
 def _run(settings: Settings, services: Collection[str], announce: Callable[["Wiring"], Awaitable[None]]) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     with ExitStack() as exits:
         launcher = RayLauncher(settings) if "runner" in services else None
         if launcher:

@@ -5,10 +5,15 @@ import pytest
 
 from coterie.bus.jetstream import NatsBus
 from coterie.bus.memory import MemoryBus
+from coterie.bus.relay import RelayBus, RelayService
+from coterie.directory import Directory
+from coterie.internal.v1 import relay_pb2
+from coterie.rpc.calling import bearer, dial
+from coterie.rpc.serving import Server
 from coterie.storage.kv_etcd import EtcdStore
 from coterie.storage.kv_sqlite import SqliteStore
 from coterie.tls import TlsFiles
-from scripts.servers import Etcd, Nats, make_certificates
+from scripts.servers import Etcd, Nats, Postgres, make_certificates
 
 PASSWORD = "s3cret:/@%word"
 NO_TLS = TlsFiles()
@@ -94,7 +99,32 @@ async def nats_bus(nats, tls, open_nats):
     return await open_nats(nats.url, tls)
 
 
+@pytest.fixture
+async def relay_bus(memory_bus):
+    server = Server(Directory(), "token")
+    server.add(relay_pb2.DESCRIPTOR.services_by_name["RelayService"], RelayService(memory_bus))
+    port = server.listen("127.0.0.1:0", NO_TLS)
+    await server.start()
+    async with dial(f"127.0.0.1:{port}", NO_TLS) as channel:
+        yield RelayBus(channel, bearer("token"))
+    await server.stop(0)
+
+
+@pytest.fixture(scope="module")
+def postgres(tmp_path_factory, tls):
+    with Postgres(tmp_path_factory.mktemp("postgres"), tls=tls, password=PASSWORD) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    """Of an empty database."""
+    if request.param == "sqlite":
+        return str(tmp_path / "records.db")
+    return request.getfixturevalue("postgres").create_database()
+
+
 # To hold another adapter to the contract, write a fixture like those above and name it here.
-@pytest.fixture(params=["memory_bus", "nats_bus"])
+@pytest.fixture(params=["memory_bus", "relay_bus", "nats_bus"])
 def bus(request):
     return request.getfixturevalue(request.param)

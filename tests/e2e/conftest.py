@@ -1,23 +1,14 @@
 """One embedded Coterie and one cluster serve all the tests here, each of which makes agents of its own."""
 
-import threading
-
 import pytest
 
 from scripts.cluster import Cluster
 from tests.support.install import Install, Up
-from tests.support.model_server import ModelServer
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_setups"):
         metafunc.parametrize("install", ["embedded", "cluster"], indirect=True)
-
-
-@pytest.fixture(scope="package")
-def model_server():
-    with ModelServer() as server:
-        yield server
 
 
 @pytest.fixture(scope="package")
@@ -57,21 +48,6 @@ def install(request):
 @pytest.fixture
 def admin(install):
     return install.admin
-
-
-@pytest.fixture
-def model(model_server):
-    model_server.reset()
-    yield model_server
-    assert (model_server.rejected, model_server.errors) == ([], [])
-
-
-@pytest.fixture
-def hold():
-    """For Answer(hold=...). It is let go after the test, so that no run is left hanging."""
-    event = threading.Event()
-    yield event
-    event.set()
 
 
 @pytest.fixture(params=["openai/m", "anthropic/m"], ids=["openai", "anthropic"])

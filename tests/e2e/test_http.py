@@ -8,7 +8,7 @@ import pytest
 from connectrpc.client import ConnectClientSync
 from connectrpc.compat import google_protobuf_json_codec
 from connectrpc.errors import ConnectError
-from connectrpc.method import IdempotencyLevel, MethodInfo
+from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
@@ -142,19 +142,20 @@ def test_models_are_the_agents_that_the_caller_may_use(install, admin):
 
 
 def test_the_api_is_connect_json(install, admin, model):
-    def method(name, request, response):
+    def method(name, request, response, stream_type):
         return MethodInfo(
             name=name,
             service_name="coterie.v1.RunnerService",
             input=request,
             output=response,
+            stream_type=stream_type,
             idempotency_level=IdempotencyLevel.UNKNOWN,
         )
 
     model.play("Über alles.")
     headers = {"authorization": f"Bearer {admin.token}"}
-    start = method("StartRun", pb.StartRunRequest, pb.StartRunResponse)
-    get = method("GetRun", pb.GetRunRequest, pb.GetRunResponse)
+    start = method("StartRun", pb.StartRunRequest, pb.StartRunResponse, StreamType.SERVER_STREAM)
+    get = method("GetRun", pb.GetRunRequest, pb.GetRunResponse, StreamType.UNARY)
     with ConnectClientSync(install.url, codec=google_protobuf_json_codec()) as client:
         request = pb.StartRunRequest(agent=admin.agent(), text="Go.")
         responses = client.execute_server_stream(request=request, method=start, headers=headers)

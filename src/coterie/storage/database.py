@@ -69,7 +69,7 @@ class Database:
         self._engine = _sqlite(url) if self._embedded else _postgres(url)
         self._readers = ThreadPoolExecutor(_READERS, "db-read")
         self._writers = ThreadPoolExecutor(1 if self._embedded else _POSTGRES_WRITERS, "db-write")
-        self.failure = ""
+        self.failure = "it has not been used yet"
         """Why the last call could not reach the database, or nothing if it did."""
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
