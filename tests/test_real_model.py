@@ -30,8 +30,8 @@ def test_a_real_model_answers_streams_and_remembers(tmp_path):
         )
         agent = admin.agent(persona="You answer in one short sentence.")
 
-        first = admin.json("run", agent, "My cat is called Miso. What is the capital of France?")
-        assert "Paris" in first["output"] and first["usage"]["output_tokens"] and first["usage"]["cost_usd"] is None
+        first = admin.json("run", agent, "My cat is called Miso. Say hello to her.")
+        assert "Miso" in first["output"] and first["usage"]["output_tokens"] and first["usage"]["cost_usd"] is None
         assert "Miso" in admin.cli("run", agent, "What is my cat called?", "--session", first["session"]).out
 
         messages = [{"role": "user", "content": "What is the capital of Italy?"}]

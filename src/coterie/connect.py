@@ -16,6 +16,17 @@ HEADER = struct.Struct(">BI")
 COMPRESSED = 1
 END = 2
 
+# The streams of runs get an empty message this often. Three missed ones mean a frozen gateway.
+HEARTBEAT_SECONDS = 5
+
+
+def patience(path: str) -> float:
+    """How long a client waits for the next bytes of an answer."""
+    if path.endswith(("/StartRun", "/WatchRun")):
+        return 3 * HEARTBEAT_SECONDS
+    return 600 if path.endswith("/Apply") else 45
+
+
 HTTP_STATUS = {
     Code.CANCELLED: 499,
     Code.UNKNOWN: 500,
@@ -87,6 +98,8 @@ def refusal(url: str, status: int, body: bytes, retry_after: str | None) -> Cote
 
 def unreachable(url: str, cause: Exception) -> CoterieError:
     why = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+    if not why.isprintable():
+        why = "it does not speak HTTP/1.1; gRPC is on the port after the gateway's"
     return CoterieError(
         Code.UNAVAILABLE, f"cannot reach Coterie at {url} ({why}); run `coterie up`, or set COTERIE_URL"
     )

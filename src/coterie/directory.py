@@ -8,12 +8,14 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from coterie.background import Signal
 from coterie.errors import Code, CoterieError, unavailable
 from coterie.internal.v1.hosts_pb2 import Host
 from coterie.internal.v1.registry_pb2 import OrgSettings, PoolSettings, StoredProvider
 from coterie.keys import hashed
 from coterie.storage.kv import Changes
 from coterie.v1.agents_pb2 import Agent
+from coterie.v1.budgets_pb2 import Budget, EmergencyStop
 from coterie.v1.organization_pb2 import DepartmentSpec
 from coterie.v1.people_pb2 import Token, User
 
@@ -22,6 +24,8 @@ PREFIX = "org/"
 STALE_SECONDS = 30.0
 # The name of the single record in a table of settings.
 ONLY = "all"
+# The name of an emergency stop on every agent.
+EVERYTHING = "*"
 
 M = TypeVar("M", bound=Message)
 
@@ -33,7 +37,8 @@ class Table(dict[str, M], Generic[M]):
         super().__init__()
         self.prefix = f"{PREFIX}{folder}/"
         self.kind = kind
-        self.listeners: list[Callable[[], None]] = []
+        self.changed = Signal()
+        self.listeners: list[Callable[[], None]] = [self.changed.fire]
 
     def key(self, name: str) -> str:
         return self.prefix + name
@@ -48,6 +53,8 @@ class Directory:
         self.departments = Table("departments", DepartmentSpec)
         self.hosts = Table("hosts", Host)
         self.settings = Table("settings", OrgSettings)
+        self.budgets = Table("budgets", Budget)
+        self.stops = Table("stops", EmergencyStop)
         self.pool = Table("pool", PoolSettings)
         self._tables: dict[str, Table[Any]] = {t.prefix: t for t in vars(self).values()}
         self.users_by_id: dict[str, User] = {}
@@ -84,6 +91,9 @@ class Directory:
         settings = self.settings.get(ONLY)
         return settings.default_model if settings else ""
 
+    def stop_on(self, agent: str) -> EmergencyStop | None:
+        return self.stops.get(EVERYTHING) or self.stops.get(agent)
+
     @property
     def fresh(self) -> bool:
         return time.monotonic() < self.trusted_until
@@ -96,6 +106,8 @@ class Directory:
         self.require_fresh()
         record = self.tokens.get(hashed(token))
         user = self.users_by_id.get(record.user_id) if record else None
+        if user and user.deactivated:
+            raise CoterieError(Code.UNAUTHENTICATED, "this account is deactivated; an admin can bring it back")
         if user is None:
             problem = "this token is not valid" if token else "no token was sent"
             raise CoterieError(Code.UNAUTHENTICATED, f"{problem}; set COTERIE_TOKEN or run `coterie login`")

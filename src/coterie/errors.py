@@ -34,6 +34,15 @@ class CoterieError(Exception):
         self.retry_after = retry_after
 
 
+class Refusal(CoterieError):
+    """The gate said no. The audit log gets `reason`, and the caller perhaps only that nothing is there."""
+
+    def __init__(self, code: Code, message: str, reason: str, agent: str = "") -> None:
+        super().__init__(code, message)
+        self.reason = reason
+        self.agent = agent
+
+
 def invalid(message: str) -> CoterieError:
     return CoterieError(Code.INVALID_ARGUMENT, message)
 
@@ -42,8 +51,14 @@ def not_found(message: str) -> CoterieError:
     return CoterieError(Code.NOT_FOUND, message)
 
 
-def denied(message: str) -> CoterieError:
-    return CoterieError(Code.PERMISSION_DENIED, message)
+def denied(message: str, agent: str = "") -> CoterieError:
+    """The message goes into the audit log too, so it must hold nothing personal."""
+    return Refusal(Code.PERMISSION_DENIED, message, message, agent)
+
+
+def hidden(message: str, reason: str, agent: str = "") -> CoterieError:
+    """Forbidden, to someone who may not know that the thing exists."""
+    return Refusal(Code.NOT_FOUND, message, reason, agent)
 
 
 def unavailable(message: str) -> CoterieError:

@@ -13,22 +13,24 @@ import uvloop
 from coterie.bus.relay import RelayBus
 from coterie.directory import Directory
 from coterie.internal.v1 import hosts_pb2
+from coterie.storage.spend import Spend
 from coterie.v1 import runs_pb2
 from coterie_app.process import Process, prepare_process, settle_memory
 from coterie_app.settings import LOOPBACK, Settings, host_port, is_loopback
 from coterie_runner import wakeups
 from coterie_runner.admission import Admission
+from coterie_runner.decisions import Decisions
 from coterie_runner.delegator import Delegator
 from coterie_runner.endpoints import Endpoints
 from coterie_runner.host import Host
 from coterie_runner.host_service import RUNNER_METHODS, HostService
+from coterie_runner.ledger import Ledger
 from coterie_runner.metrics import HostMetrics
 from coterie_runner.pauses import Pauses
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
 from coterie_runner.supervisor import DRAIN_SECONDS
 from coterie_runner.turn import Equipment
-from coterie_workspace.files import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +81,12 @@ class HostProcess:
             prompts=Prompts(process.blobs),
             endpoints=Endpoints(directory, process.keys),
             pauses=Pauses(bus),
-            workspace=Workspace(process.blobs, process.files),
+            workspace=process.workspace,
             delegator=Delegator(process.channel("delegation"), process.keys.service_token),
             metrics=HostMetrics(),
+            ledger=Ledger(self._id, directory, Spend(process.database), process.audit),
+            decisions=Decisions(process.workspace.proposals),
+            audit=process.audit,
         )
         admission = Admission(settings.host_capacity, settings.host_queue)
         host = Host(self._id, self._isolated, equipment, Records(process.database), admission, tasks)
@@ -90,7 +95,8 @@ class HostProcess:
         process.server.add(runs_pb2.DESCRIPTOR.services_by_name["RunnerService"], service, only=RUNNER_METHODS)
         process.server.add(hosts_pb2.DESCRIPTOR.services_by_name["HostService"], service)
         await process.server.start()
-        tasks.spawn(equipment.pauses.listen())
+        for chore in (equipment.pauses.listen(), equipment.ledger.run(), equipment.decisions.run()):
+            tasks.spawn(chore)
         settle_memory()
         self._address.set_result(address)
         equipment.endpoints.preload()
@@ -115,8 +121,5 @@ class HostProcess:
 
 
 async def _listed(directory: Directory, host_id: str, wanted: bool) -> None:
-    changed = asyncio.Event()
-    directory.hosts.listeners.append(changed.set)
     while (host_id in directory.hosts) != wanted:
-        await changed.wait()
-        changed.clear()
+        await directory.hosts.changed.wait()

@@ -14,14 +14,16 @@ import grpc
 from coterie.background import Background
 from coterie.bus.interface import Bus
 from coterie.directory import Directory
+from coterie.errors import Refusal
 from coterie.informer import follow_registry
 from coterie.keys import Keys
 from coterie.rpc.calling import bearer, dial
 from coterie.rpc.serving import Server
+from coterie.storage.audit import AuditLog, event
 from coterie.storage.blobs import Blobs
 from coterie.storage.database import Database
-from coterie.storage.files import WorkspaceFiles
 from coterie_app.settings import Settings
+from coterie_workspace.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +81,19 @@ class Process:
         return Blobs(self.database)
 
     @cached_property
-    def files(self) -> WorkspaceFiles:
-        return WorkspaceFiles(self.database)
+    def audit(self) -> AuditLog:
+        audit = AuditLog(self.database)
+        self.tasks.spawn(audit.run())
+
+        def note_refusal(actor: str, method: str, refusal: Refusal) -> None:
+            audit.note(event(actor, method, "", refusal.reason, agent=refusal.agent, refused=True))
+
+        self.server.audit = note_refusal
+        return audit
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        return Workspace(self.database, self.blobs, self.audit)
 
     async def open_nats(self) -> Bus:
         from coterie.bus.jetstream import NatsBus

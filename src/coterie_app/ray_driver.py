@@ -95,7 +95,7 @@ class Driver:
         """Fails or hangs if the head has gone. A driver never recovers from that, even if a new head starts."""
         import ray
 
-        return {"nodes": len(ray.nodes())}
+        return {"nodes": len(ray.nodes())}  # type: ignore[no-untyped-call]
 
     def start(self, host_id: str, isolated: bool, settings: str, timeout: float) -> dict[str, Any]:
         import ray

@@ -25,16 +25,31 @@ from coterie.storage.kv import KeyValueStore
 from coterie.storage.kv_sqlite import SqliteStore
 from coterie.storage.leadership import Term, lead
 from coterie.storage.migrate import migrate
-from coterie.v1 import agents_pb2, files_pb2, organization_pb2, people_pb2, providers_pb2, runs_pb2
+from coterie.storage.spend import Spend
+from coterie.v1 import (
+    access_pb2,
+    agents_pb2,
+    budgets_pb2,
+    files_pb2,
+    memory_pb2,
+    organization_pb2,
+    people_pb2,
+    proposals_pb2,
+    providers_pb2,
+    runs_pb2,
+)
 from coterie_app.launcher import RayLauncher
 from coterie_app.process import Process, prepare_process, settle_memory
 from coterie_app.settings import Settings, host_port
 from coterie_delegation.service import DelegationService
 from coterie_gateway.app import make_app
-from coterie_gateway.completions import Completions
 from coterie_gateway.health import Health
+from coterie_gateway.heartbeat import Heartbeat
 from coterie_registry import first_start
+from coterie_registry.access_service import AccessService
 from coterie_registry.agents import AgentService, DirectoryService
+from coterie_registry.budgets import BudgetService
+from coterie_registry.follow_ups import FollowUps
 from coterie_registry.hub import Hub
 from coterie_registry.organization import OrganizationService
 from coterie_registry.people import PeopleService, new_token
@@ -43,7 +58,10 @@ from coterie_runner.front import RunnerFront, scale
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
 from coterie_runner.supervisor import Supervisor
-from coterie_workspace.service import FileService
+from coterie_workspace.definitions import Definitions
+from coterie_workspace.file_service import FileService
+from coterie_workspace.memory_service import MemoryService
+from coterie_workspace.proposal_service import ProposalService
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +77,12 @@ def _service(module: ModuleType) -> ServiceDescriptor:
 
 
 PUBLIC_SERVICES = {
-    **{_service(module): "registry" for module in (agents_pb2, organization_pb2, people_pb2, providers_pb2)},
+    **{
+        _service(module): "registry"
+        for module in (access_pb2, agents_pb2, budgets_pb2, organization_pb2, people_pb2, providers_pb2)
+    },
     _service(runs_pb2): "runner",
-    _service(files_pb2): "workspace",
+    **{_service(module): "workspace" for module in (files_pb2, memory_pb2, proposals_pb2)},
 }
 
 
@@ -91,8 +112,7 @@ class Wiring(Process):
         if "delegation" in services:
             self.server.add(_service(delegation_pb2), DelegationService(self.directory, self._router))
         if "workspace" in services:
-            files = FileService(self.directory, self.blobs, self.files, self.channel("registry"), self.credentials)
-            self.server.add(_service(files_pb2), files)
+            self._add_workspace()
         if settings.grpc_port:
             self.server.listen(host_port(settings.bind, settings.grpc_port), settings.tls)
             await self.server.start()
@@ -126,14 +146,18 @@ class Wiring(Process):
         hub = Hub(self._store, self.directory)
         self.tasks.spawn(hub.run())
         await self.directory.loaded.wait()
-        providers, agents = ProviderService(hub, self.keys), AgentService(hub, self.blobs)
+        providers, agents = ProviderService(hub, self.keys), AgentService(hub, self.blobs, self.workspace.rows)
         self.is_new = await first_start.open_organization(hub, self.keys, self._admin_token)
         if self.is_new:
             await first_start.adopt_keys(providers, os.environ)
+        follow_ups = FollowUps(self._store, self.database, self.audit)
+        self.tasks.spawn(follow_ups.run())
+        self.server.add(_service(access_pb2), AccessService(self.directory, self.audit, follow_ups))
+        self.server.add(_service(budgets_pb2), BudgetService(hub, Spend(self.database)))
         self.server.add(_service(agents_pb2), agents)
         self.server.add(_service(providers_pb2), providers)
         self.server.add(_service(people_pb2), PeopleService(hub))
-        self.server.add(_service(organization_pb2), OrganizationService(hub, self.blobs, self.files))
+        self.server.add(_service(organization_pb2), OrganizationService(hub, self.blobs, self.workspace.rows))
         self.server.add(_service(registry_pb2), DirectoryService(hub, agents))
 
     async def _add_runner(self, launcher: RayLauncher) -> None:
@@ -145,7 +169,9 @@ class Wiring(Process):
             self.server.add(_service(relay_pb2), RelayService(self._bus))
         if settings.data and settings.hosts:
             await scale(self._store, directory, settings.hosts)
-        front = RunnerFront(directory, self._store, records, Prompts(self.blobs), self._router)
+        front = RunnerFront(
+            directory, self._store, records, Prompts(self.blobs), self.workspace.notes, self._router, self.audit
+        )
         self.server.add(_service(runs_pb2), front)
 
         async def supervise(term: Term) -> None:
@@ -154,13 +180,20 @@ class Wiring(Process):
 
         self._supervising = self.tasks.spawn(lead(self._store, "supervisor", supervise))
 
+    def _add_workspace(self) -> None:
+        directory, workspace = self.directory, self.workspace
+        definitions = Definitions(self.channel("registry"), self.credentials, self.blobs)
+        self.server.add(_service(files_pb2), FileService(directory, workspace, definitions))
+        self.server.add(_service(memory_pb2), MemoryService(directory, workspace))
+        self.server.add(_service(proposals_pb2), ProposalService(directory, workspace, definitions, self._router))
+
     async def _add_gateway(self) -> None:
         settings = self.settings
         channels = {service: self.channel(name) for service, name in PUBLIC_SERVICES.items()}
-        completions = Completions(self.directory, self._router)
-        self.tasks.spawn(completions.keep_alive())
+        heartbeat = Heartbeat()
+        self.tasks.spawn(heartbeat.run())
         self.health = Health(self.directory, self._router, {*channels.values(), self.channel("delegation")})
-        app = make_app(self.directory, completions, self.health, channels)
+        app = make_app(self.directory, self._router, heartbeat, self.health, channels)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
         self.exits.push_async_callback(runner.cleanup)

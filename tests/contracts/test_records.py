@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -11,6 +12,7 @@ from sqlalchemy import text
 
 from coterie import ids
 from coterie.errors import CoterieError
+from coterie.internal.v1.changes_pb2 import FileEdit
 from coterie.internal.v1.journal_pb2 import Accepted, Notice, SessionHeader, Started
 from coterie.storage.database import Database
 from coterie.storage.files import WorkspaceFiles
@@ -118,6 +120,8 @@ async def test_files_are_listed_in_byte_order_and_by_literal_prefix(database):
     files = WorkspaceFiles(database)
     inside = ["workspace/a_%/B", "workspace/a_%/a", "workspace/a_%/z/y", "workspace/a_%/é"]
     for path in (*inside, "workspace/ab%/x", "workspace/a_%0", "workspace/A_%/x"):
-        await files.put("agent", File(path=path, digest="d", size=1))
+        await database.write(
+            partial(files.edit, owner="agent", edits=[FileEdit(new=File(path=path, digest="d"))], author="ana")
+        )
     assert [file.path for file in await files.below("agent", "workspace/a_%", "", 10)] == inside
     assert [file.path for file in await files.below("agent", "workspace/a_%", inside[0], 2)] == inside[1:3]

@@ -76,11 +76,10 @@ def test_a_long_answer_arrives_whole(admin, model):
 
 
 @pytest.mark.both_setups
-@pytest.mark.parametrize("stop", ["cancel", "time limit"])
-def test_stopping_a_parent_stops_the_tree_and_answers_its_calls(admin, model, hold, stop):
+def test_stopping_a_parent_stops_the_tree_and_answers_its_calls(admin, model, hold):
     leaf = admin.agent(persona="leaf")
     middle = admin.lead(leaf, persona="middle")
-    top = admin.lead(middle, persona="top", model="anthropic/m", max_seconds=3 if stop == "time limit" else 600)
+    top = admin.lead(middle, persona="top", model="anthropic/m")
     model.script = by_persona(
         leaf=Answer("Half done", hold=hold, hold_after=1), middle=delegating(leaf, leaf), top=delegating(middle)
     )
@@ -91,7 +90,7 @@ def test_stopping_a_parent_stops_the_tree_and_answers_its_calls(admin, model, ho
     assert admin.show(run).status == pb.RUN_STATUS_WAITING
     assert sum(host.running for host in admin.hosts()) == 2
 
-    ended = admin.cancel(run) if stop == "cancel" else admin.wait(run)
+    ended = admin.cancel(run)
 
     child = admin.show(ended.children[0])
     leaves = [admin.show(grandchild) for grandchild in child.children]

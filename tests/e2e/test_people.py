@@ -3,7 +3,7 @@ import pytest
 
 from coterie.client import Client, Code, CoterieError
 from coterie.rpc.calling import TLS_NAME, bearer
-from coterie.rpc.serving import WITHOUT_TOKEN
+from coterie.rpc.rules import RULES, Rule
 from coterie.v1 import agents_pb2, people_pb2, providers_pb2
 from coterie.v1 import runs_pb2 as pb
 from coterie.v1.runs_pb2_grpc import RunnerServiceStub
@@ -29,7 +29,7 @@ def status_of(channel, method, metadata):
 
 @pytest.mark.parametrize("token", [None, "cot_wrong"])
 def test_every_call_needs_a_token(install, token):
-    methods = [m for service in PUBLIC_SERVICES for m in service.methods if m.full_name not in WITHOUT_TOKEN]
+    methods = [m for service in PUBLIC_SERVICES for m in service.methods if RULES[m.full_name] is not Rule.OPEN]
     with grpc.insecure_channel(install.grpc_address) as channel:
         paths = (f"/{method.containing_service.full_name}/{method.name}" for method in methods)
         assert {status_of(channel, path, token and bearer(token)) for path in paths} == {

@@ -35,9 +35,27 @@ async def test_a_full_queue_refuses_whoever_filled_it_and_not_others():
     admission = Admission(capacity=1, queue_limit=10)
     claims = await ask(admission, "flood", 11)
     with pytest.raises(CoterieError) as refusal:
-        admission.check("flood")
+        admission.admit("flood")
     assert refusal.value.retry_after
-    admission.check("modest")
+    admission.admit("modest")
+    for _, task in claims:
+        task.cancel()
+
+
+async def test_a_burst_in_one_turn_of_the_loop_cannot_pass_the_bound():
+    admission = Admission(capacity=4, queue_limit=4)
+    for _ in range(8):
+        admission.admit("flood")
+    with pytest.raises(CoterieError):
+        admission.admit("flood")
+
+
+async def test_one_persons_children_lock_nobody_else_out():
+    admission = Admission(capacity=4, queue_limit=4)
+    claims = await ask(admission, "lead", 100)
+    admission.admit("other")
+    with pytest.raises(CoterieError):
+        admission.admit("lead")
     for _, task in claims:
         task.cancel()
 

@@ -10,9 +10,11 @@ from coterie import __version__, limits
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError
 from coterie.names import quoted
+from coterie.rpc.routing import HostRouter
 from coterie_gateway.bridge import Bridge, error_response
 from coterie_gateway.completions import Completions
 from coterie_gateway.health import Health
+from coterie_gateway.heartbeat import Heartbeat
 
 _INDEX = f"""Coterie {__version__}
 
@@ -34,13 +36,17 @@ async def _no_method(request: web.Request) -> web.Response:
 
 def make_app(
     directory: Directory,
-    completions: Completions,
+    router: HostRouter,
+    heartbeat: Heartbeat,
     health: Health,
     services: Mapping[ServiceDescriptor, grpc.aio.Channel],
 ) -> web.Application:
+    completions = Completions(directory, router, heartbeat)
     app = web.Application(client_max_size=limits.REQUEST_BYTES)
     bridges = [
-        Bridge(method, channel, directory) for service, channel in services.items() for method in service.methods
+        Bridge(method, channel, directory, heartbeat)
+        for service, channel in services.items()
+        for method in service.methods
     ]
     app.add_routes(
         [

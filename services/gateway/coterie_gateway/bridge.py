@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 
@@ -15,8 +16,11 @@ from coterie import connect, limits
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError, invalid
 from coterie.rpc.calling import Metadata, bearer, token_of, translated
-from coterie.rpc.serving import WITHOUT_TOKEN
+from coterie.rpc.rules import RULES, Rule
+from coterie_gateway.heartbeat import Heartbeat
 
+_GZIP = 16 + zlib.MAX_WBITS
+_BAD_ENCODING = "the body is not encoded as its headers say"
 _WITHOUT_TOKEN_BYTES = 64 * limits.KB
 
 
@@ -41,12 +45,16 @@ async def read_body(request: web.Request, most: int = limits.REQUEST_BYTES) -> b
         return await (request if most == request.client_max_size else request.clone(client_max_size=most)).read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large(most) from None
+    except web.RequestPayloadError:
+        raise invalid(_BAD_ENCODING) from None
 
 
 class Bridge:
     """One method."""
 
-    def __init__(self, method: MethodDescriptor, channel: grpc.aio.Channel, directory: Directory) -> None:
+    def __init__(
+        self, method: MethodDescriptor, channel: grpc.aio.Channel, directory: Directory, heartbeat: Heartbeat
+    ) -> None:
         self.path = f"/{method.containing_service.full_name}/{method.name}"
         self._method = method
         shape = "_".join("stream" if s else "unary" for s in (method.client_streaming, method.server_streaming))
@@ -56,7 +64,9 @@ class Bridge:
         self._request = GetMessageClass(method.input_type)
         self._response = GetMessageClass(method.output_type)
         self._streams = method.client_streaming or method.server_streaming
-        self._open = method.full_name in WITHOUT_TOKEN
+        self._heartbeat = heartbeat
+        self._beats = "update" in method.output_type.fields_by_name
+        self._open = RULES[method.full_name] is Rule.OPEN
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         family = "application/connect+" if self._streams else "application/"
@@ -99,10 +109,13 @@ class Bridge:
         failure = None
         with suppress(ConnectionError):
             try:
-                async with aclosing(self._answers(request, is_json)) as answers:
-                    async for answer in answers:
-                        await response.prepare(request)
-                        await response.write(connect.envelope(self._encode(answer, is_json)))
+                if self._beats:
+                    await response.prepare(request)
+                with self._heartbeat.on(response, connect.envelope(self._encode(b"", is_json)) if self._beats else b""):
+                    async with aclosing(self._answers(request, is_json)) as answers:
+                        async for answer in answers:
+                            await response.prepare(request)
+                            await response.write(connect.envelope(self._encode(answer, is_json)))
             except CoterieError as error:
                 failure = error
             await response.prepare(request)
@@ -145,12 +158,19 @@ async def _envelopes(request: web.Request) -> AsyncIterator[bytes]:
     try:
         while first := await content.read(1):
             flags, length = connect.HEADER.unpack(first + await content.readexactly(connect.HEADER.size - 1))
-            if flags == connect.COMPRESSED:
-                raise CoterieError(Code.UNIMPLEMENTED, "compressed streams are not supported")
-            if flags:
+            if flags not in (0, connect.COMPRESSED):
                 raise invalid("each message of a stream needs Connect's five-byte header before it")
             if length > limits.REQUEST_BYTES:
                 raise too_large(limits.REQUEST_BYTES)
-            yield await content.readexactly(length)
+            data = await content.readexactly(length)
+            if flags:
+                data = zlib.decompressobj(_GZIP).decompress(data, limits.REQUEST_BYTES + 1)
+            if len(data) > limits.REQUEST_BYTES:
+                raise too_large(limits.REQUEST_BYTES)
+            yield data
+    except zlib.error:
+        raise CoterieError(Code.UNIMPLEMENTED, "a compressed message must be gzip") from None
+    except web.RequestPayloadError:
+        raise invalid(_BAD_ENCODING) from None
     except asyncio.IncompleteReadError:
         raise invalid("the request ended in the middle of a message") from None

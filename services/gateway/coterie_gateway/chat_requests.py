@@ -1,15 +1,33 @@
 """From an OpenAI chat request to the start of a run."""
 
+import base64
+
 import msgspec
 
 from coterie.errors import invalid
 from coterie.names import quoted
-from coterie.v1.runs_pb2 import DETAIL_OUTCOME, DETAIL_TEXT, StartRunRequest
+from coterie.v1.runs_pb2 import DETAIL_OUTCOME, DETAIL_TEXT, Attachment, StartRunRequest
+
+
+class _ImageUrl(msgspec.Struct):
+    url: str
 
 
 class _Part(msgspec.Struct):
     type: str
     text: str = ""
+    image_url: _ImageUrl | None = None
+
+    def image(self) -> Attachment:
+        head, _, data = (self.image_url.url if self.image_url else "").partition(",")
+        if self.type != "image_url" or not (head.startswith("data:") and head.endswith(";base64")):
+            raise invalid(
+                f"a message can hold only text, and images as base64 data: URLs, not this {quoted(self.type)}"
+            )
+        try:
+            return Attachment(name="image", data=base64.b64decode(data))
+        except ValueError:
+            raise invalid("an image's data: URL is not valid base64") from None
 
 
 class _Message(msgspec.Struct):
@@ -19,9 +37,10 @@ class _Message(msgspec.Struct):
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or ""
-        if other := next((part.type for part in self.content if part.type != "text"), None):
-            raise invalid(f"messages can hold only text, not {quoted(other)}")
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content if part.type == "text")
+
+    def images(self) -> list[Attachment]:
+        return [part.image() for part in self.content if part.type != "text"] if isinstance(self.content, list) else []
 
 
 class _StreamOptions(msgspec.Struct):
@@ -68,6 +87,7 @@ def start_of(chat: ChatRequest, session: str, request_id: str) -> StartRunReques
     *earlier, last = chat.messages
     detail = DETAIL_TEXT if chat.stream else DETAIL_OUTCOME
     start = StartRunRequest(agent=chat.model, text=last.text(), session=session, request_id=request_id, detail=detail)
+    start.attachments.extend(last.images())
     if session:
         # The session has its own history, whatever the client sends again.
         return start
@@ -76,7 +96,7 @@ def start_of(chat: ChatRequest, session: str, request_id: str) -> StartRunReques
         if message.role in ("system", "developer"):
             instructions.append(message.text())
         elif message.role in ("user", "assistant"):
-            start.history.add(from_agent=message.role == "assistant", text=message.text())
+            start.history.add(from_agent=message.role == "assistant", text=message.text(), attachments=message.images())
         else:
             raise invalid(f"a message cannot have the role {quoted(message.role)}")
     start.instructions = "\n\n".join(instructions).strip()

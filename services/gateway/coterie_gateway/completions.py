@@ -1,6 +1,5 @@
 """The OpenAI-compatible endpoints. A model is an agent, and a request is a run."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -19,11 +18,10 @@ from coterie.v1.agents_pb2 import Agent
 from coterie.v1.runs_pb2 import RUN_STATUS_COMPLETED, Run, Update
 from coterie_gateway import chat_requests
 from coterie_gateway.bridge import error_headers, read_body
+from coterie_gateway.heartbeat import Heartbeat
 
 Updates = AsyncGenerator[Update, None]
 
-# Proxies close a stream that has been silent for a minute or so.
-_KEEPALIVE_SECONDS = 15
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -47,7 +45,9 @@ def _run_headers(run: Run) -> dict[str, str]:
 
 
 def _failure(run: Run) -> dict[str, Any]:
-    return _error_body(f"the run {run.id} did not finish: {run.error}", "run_failed")
+    return _error_body(
+        f"the run {run.id} did not finish: {run.error}", "insufficient_quota" if run.over_budget else "run_failed"
+    )
 
 
 def _usage(run: Run) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _finish_reason(run: Run) -> str:
 
 def _whole_answer(run: Run) -> web.Response:
     if run.status != RUN_STATUS_COMPLETED:
-        return _json(_failure(run), 502, _run_headers(run))
+        return _json(_failure(run), 429 if run.over_budget else 502, _run_headers(run))
     message = {"role": "assistant", "content": run.output, "refusal": None}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(run)}
     return _json({**_head(run, "chat.completion"), "choices": [choice], "usage": _usage(run)}, 200, _run_headers(run))
@@ -132,10 +132,10 @@ def _header(request: web.Request, name: str) -> str:
 
 
 class Completions:
-    def __init__(self, directory: Directory, router: HostRouter) -> None:
+    def __init__(self, directory: Directory, router: HostRouter, heartbeat: Heartbeat) -> None:
         self._directory = directory
         self._router = router
-        self._streams: set[web.StreamResponse] = set()
+        self._heartbeat = heartbeat
 
     def _caller(self, request: web.Request) -> Caller:
         token = token_of(request.headers.get("Authorization", ""))
@@ -189,29 +189,15 @@ class Completions:
         frames = _Frames(run, with_usage)
         response = web.StreamResponse(headers=_STREAM_HEADERS | _run_headers(run))
         data = frames.of(first)
-        try:
+        # If the client has left, the run goes on without its watcher.
+        with suppress(ConnectionError):
             await response.prepare(request)
-            self._streams.add(response)
-            while not frames.done:
-                await response.write(data)
-                try:
-                    data = frames.of(await anext(updates))
-                except CoterieError as error:
-                    data = frames.broken(error.message)
-            self._streams.discard(response)
+            with self._heartbeat.on(response, b": keep-alive\n\n"):
+                while not frames.done:
+                    await response.write(data)
+                    try:
+                        data = frames.of(await anext(updates))
+                    except CoterieError as error:
+                        data = frames.broken(error.message)
             await response.write_eof(data)
-        except ConnectionError:
-            pass  # The run goes on without its watcher.
-        finally:
-            self._streams.discard(response)
         return response
-
-    async def keep_alive(self) -> None:
-        """One timer for all streams. A stream whose client has stopped reading must not hold up the others."""
-        while True:
-            await asyncio.sleep(_KEEPALIVE_SECONDS)
-            for response in list(self._streams):
-                with suppress(ConnectionError, TimeoutError):
-                    async with asyncio.timeout(0):
-                        if response in self._streams:
-                            await response.write(b": keep-alive\n\n")

@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from coterie import access, ids, names, paging
+from coterie import access, ids, memory, names, paging
 from coterie.access import Action
 from coterie.errors import Code, CoterieError, invalid
 from coterie.internal.v1 import registry_pb2
 from coterie.rpc.serving import Caller
 from coterie.specs import normalized
 from coterie.storage.blobs import Blobs, manifest_of
+from coterie.storage.files import WorkspaceFiles, conflict
 from coterie.v1 import agents_pb2 as pb
 from coterie.v1.people_pb2 import User
 from coterie_registry import checks
@@ -37,14 +38,17 @@ def _shown(agent: pb.Agent, user: User) -> pb.Agent:
 
 
 class AgentService:
-    def __init__(self, hub: Hub, blobs: Blobs) -> None:
+    def __init__(self, hub: Hub, blobs: Blobs, files: WorkspaceFiles) -> None:
         self._hub = hub
         self._directory = hub.directory
         self._blobs = blobs
+        self._files = files
 
     def _check(self, spec: pb.AgentSpec, stored: pb.AgentSpec, user: User) -> None:
         directory = self._directory
-        visible = {name for name, agent in directory.agents.items() if access.decide(user, agent, Action.CHAT)}
+        visible = {
+            name for name, agent in directory.agents.items() if access.role_of(user, agent) and not agent.retired
+        }
         around = checks.Surroundings(user, visible, directory.users, directory.departments, directory.providers)
         if problems := checks.spec_problems(spec, stored, around):
             raise invalid(problems[0].message)
@@ -58,7 +62,7 @@ class AgentService:
                     return known
                 raise CoterieError(Code.ALREADY_EXISTS, f"the name {spec.name} is taken; choose another")
             agent = pb.Agent(id=agent_id, spec=spec, files_digest=files_digest, creator_id=user.id)
-            change.write.update(revise(self._directory, agent, user))
+            change.write.update(revise(self._directory, None, agent, user))
             return agent
 
         return _shown(await edit(self._hub, decide), user)
@@ -74,19 +78,17 @@ class AgentService:
             agent.CopyFrom(before)
             await alter(agent)
             if agent != before:
-                change.write.update(revise(self._directory, agent, user))
+                change.write.update(revise(self._directory, before, agent, user))
             return agent
 
         return _shown(await edit(self._hub, decide), user)
 
     async def CreateAgent(self, request: pb.CreateAgentRequest, caller: Caller) -> pb.CreateAgentResponse:
-        access.require_builder(caller.user, "create agents")
         spec = normalized(request.spec)
         self._check(spec, pb.AgentSpec(), caller.user)
         return pb.CreateAgentResponse(agent=await self._create(spec, "", request.request_id, caller.user))
 
     async def DuplicateAgent(self, request: pb.DuplicateAgentRequest, caller: Caller) -> pb.DuplicateAgentResponse:
-        access.require_builder(caller.user, "create agents")
         source = access.agent_for(self._directory, caller.user, request.name, Action.MANAGE)
         spec = normalized(source.spec)
         spec.name = names.canonical(request.new_name)
@@ -107,17 +109,19 @@ class AgentService:
 
         return pb.UpdateAgentResponse(agent=await self._change(spec.name, caller.user, alter))
 
-    async def _set_retired(self, name: str, user: User, retired: bool) -> pb.Agent:
-        async def alter(agent: pb.Agent) -> None:
-            agent.retired = retired
-
-        return await self._change(name, user, alter)
-
     async def RetireAgent(self, request: pb.RetireAgentRequest, caller: Caller) -> pb.RetireAgentResponse:
-        return pb.RetireAgentResponse(agent=await self._set_retired(request.name, caller.user, True))
+        async def alter(agent: pb.Agent) -> None:
+            if not request.delete_memory and await self._files.owning_any([memory.agent_tier(agent)]):
+                raise CoterieError(Code.FAILED_PRECONDITION, checks.losing_memory([agent.spec.name]))
+            agent.retired = True
+
+        return pb.RetireAgentResponse(agent=await self._change(request.name, caller.user, alter))
 
     async def RestoreAgent(self, request: pb.RestoreAgentRequest, caller: Caller) -> pb.RestoreAgentResponse:
-        return pb.RestoreAgentResponse(agent=await self._set_retired(request.name, caller.user, False))
+        async def alter(agent: pb.Agent) -> None:
+            agent.retired = False
+
+        return pb.RestoreAgentResponse(agent=await self._change(request.name, caller.user, alter))
 
     async def GetAgent(self, request: pb.GetAgentRequest, caller: Caller) -> pb.GetAgentResponse:
         agent = access.agent_for(self._directory, caller.user, request.name, Action.SEE)
@@ -125,8 +129,9 @@ class AgentService:
 
     async def ListAgents(self, request: pb.ListAgentsRequest, caller: Caller) -> pb.ListAgentsResponse:
         user, table = caller.user, self._directory.agents
+        needed = Action.MANAGE if request.retired else Action.SEE
         after = (table[name] for name in paging.names_after(table, request.page_token))
-        listed = (a for a in after if a.retired == request.retired and access.decide(user, a, Action.SEE))
+        listed = (a for a in after if a.retired == request.retired and access.decide(user, a, needed))
         agents, token = paging.page(((a.spec.name, _profile(a, user)) for a in listed), request.page_size)
         return pb.ListAgentsResponse(agents=agents, next_page_token=token)
 
@@ -141,15 +146,15 @@ class AgentService:
         )
         return pb.ListAgentRevisionsResponse(revisions=revisions, next_page_token=token)
 
-    async def set_file(self, request: registry_pb2.SetAgentFileRequest) -> None:
-        file = request.file
-
+    async def edit_files(self, request: registry_pb2.EditAgentFilesRequest) -> None:
         async def alter(agent: pb.Agent) -> None:
-            files = {**await self._blobs.manifest(agent.files_digest), file.path: file}
-            fault = next((message for _, message in checks.file_faults(files)), None)
-            if not fault and file.path.startswith("config/"):
-                fault = checks.context_fault(file.path, (await self._blobs.whole([file.digest]))[file.digest])
-            if fault:
+            files = dict(await self._blobs.manifest(agent.files_digest))
+            for change in request.edits:
+                new, old = change.new, files.pop(change.new.path, None)
+                if change.HasField("base") and (old.digest if old else "") not in (change.base.digest, new.digest):
+                    raise conflict(new.path)
+                files |= {new.path: new} if new.digest else {}
+            if fault := next((message for _, message in checks.file_faults(files)), None):
                 raise invalid(fault)
             agent.files_digest, content = manifest_of(files.values())
             await self._blobs.put({agent.files_digest: content})
@@ -165,6 +170,6 @@ class DirectoryService:
     def Watch(self, requests: AsyncIterator[registry_pb2.WatchRequest]) -> AsyncIterator[registry_pb2.WatchResponse]:
         return self._hub.watch(requests)
 
-    async def SetAgentFile(self, request: registry_pb2.SetAgentFileRequest) -> registry_pb2.SetAgentFileResponse:
-        await self._agents.set_file(request)
-        return registry_pb2.SetAgentFileResponse()
+    async def EditAgentFiles(self, request: registry_pb2.EditAgentFilesRequest) -> registry_pb2.EditAgentFilesResponse:
+        await self._agents.edit_files(request)
+        return registry_pb2.EditAgentFilesResponse()

@@ -1,19 +1,20 @@
 """What makes an agent's settings and files valid. Pure: it returns problems and changes nothing."""
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from coterie import limits, names, paths
 from coterie.access import is_admin
 from coterie.specs import TOOL_GROUPS
-from coterie.v1.agents_pb2 import AgentSpec, Mode, Role, Visibility
+from coterie.tool_rights import TOOL_RIGHTS
+from coterie.v1.agents_pb2 import ROLE_EDITOR, AgentSpec, Mode, Role, Visibility
 from coterie.v1.files_pb2 import File
 from coterie.v1.organization_pb2 import DepartmentSpec, Problem
 from coterie.v1.people_pb2 import User
 
 Fault = tuple[tuple[str, ...], str]
 
-_WORKING_GROUPS = ("files", "delegation")
+_WORKING_GROUPS = {group for group, _ in TOOL_RIGHTS.values()}
 _STORED_ONLY = ("skills", "always_on_skills", "department", "meets_with", "automations")
 
 
@@ -114,6 +115,8 @@ def spec_notes(spec: AgentSpec, providers: Container[str]) -> Iterator[str]:
             yield f"{spec.name} names the provider {provider}, which is not there yet; see `coterie provider add`"
     if spec.delegates_to and "delegation" not in spec.tools:
         yield f"{spec.name} has delegates_to, but cannot delegate without `delegation` in its tools"
+    elif spec.delegates_to and spec.default_role < ROLE_EDITOR and not spec.members:
+        yield f"{spec.name} delegates only for its editors and managers; `default_role: editor` makes everyone one"
     idle = [key for key in _STORED_ONLY if getattr(spec, key)]
     idle += [f"the tool group {group}" for group in spec.tools if group not in _WORKING_GROUPS]
     if idle:
@@ -143,14 +146,5 @@ def file_faults(files: Mapping[str, File]) -> Iterator[tuple[str, str]]:
         )
 
 
-def context_fault(path: str, content: bytes) -> str | None:
-    """Files in config/ go into prompts, so they must be text."""
-    try:
-        bad = content.index(0) if b"\0" in content else None
-        content.decode()
-    except UnicodeDecodeError as error:
-        bad = error.start
-    if bad is None:
-        return None
-    line = content.count(b"\n", 0, bad) + 1
-    return f"{path} is not UTF-8 text (line {line}); save it as UTF-8, or move it to knowledge/"
+def losing_memory(agents: Sequence[str]) -> str:
+    return f"retiring deletes the memory of {', '.join(agents[:20])} for good; give --yes to go on"

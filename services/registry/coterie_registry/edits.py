@@ -7,7 +7,10 @@ from google.protobuf.message import Message
 
 from coterie.directory import PREFIX, Table
 from coterie.errors import Code, CoterieError
+from coterie.internal.v1.registry_pb2 import FollowUp
 from coterie.rpc.calling import back_off
+from coterie.v1.access_pb2 import AuditEvent
+from coterie_registry.follow_ups import follow_up
 from coterie_registry.hub import Hub
 
 M = TypeVar("M", bound=Message)
@@ -31,6 +34,10 @@ class Edit:
 
     async def read(self, table: Table[M], name: str) -> M | None:
         return await self.read_key(table.key(name), table.kind)
+
+    def audit(self, event: AuditEvent) -> None:
+        """It reaches the audit log if, and only if, this edit commits."""
+        self.write |= follow_up(FollowUp(events=[event]))
 
     def put_key(self, key: str, value: Message | None) -> None:
         self.write[key] = None if value is None else value.SerializeToString()

@@ -7,6 +7,7 @@ from coterie import ids
 from coterie.errors import Code, CoterieError
 from coterie.internal.v1.registry_pb2 import Install
 from coterie.keys import Keys
+from coterie.storage.audit import OPERATOR
 from coterie.v1 import providers_pb2
 from coterie.v1.people_pb2 import PLATFORM_ROLE_ADMIN, User
 from coterie_registry.edits import Edit, edit
@@ -57,7 +58,9 @@ async def adopt_keys(providers: ProviderService, environment: Mapping[str, str])
             base_url = environment.get(f"{name.upper()}_BASE_URL", "")
             provider = providers_pb2.Provider(name=name, kind=kind, model=model, base_url=base_url)
             try:
-                await providers.add(providers_pb2.AddProviderRequest(provider=provider, key=key, skip_check=True))
+                await providers.add(
+                    providers_pb2.AddProviderRequest(provider=provider, key=key, skip_check=True), OPERATOR
+                )
                 log.info("Added the provider %s from %s, with the model %s.", name, variable, model)
             except CoterieError as error:
                 log.warning("%s was not adopted: %s", variable, error.message)

@@ -7,18 +7,21 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from coterie import access, ids, limits, names
+from coterie import access, ids, limits, memory, names, paths
 from coterie.access import Action
 from coterie.directory import Table
 from coterie.errors import Code, CoterieError, invalid
+from coterie.internal.v1.registry_pb2 import FollowUp
 from coterie.rpc.serving import Caller
 from coterie.storage import kv
+from coterie.storage.audit import event
 from coterie.storage.blobs import Blobs, digest_of
 from coterie.storage.files import WorkspaceFiles
 from coterie.v1 import organization_pb2 as pb
 from coterie.v1.files_pb2 import File
-from coterie.v1.people_pb2 import User
+from coterie.v1.people_pb2 import PlatformRole, User
 from coterie_registry import checks
+from coterie_registry.follow_ups import follow_up
 from coterie_registry.hub import Hub
 from coterie_registry.plan import Plan, Planner, Present
 from coterie_registry.revisions import revise
@@ -53,20 +56,27 @@ class OrganizationService:
             access.require_builder(user, "apply files, unless they manage an agent")
         upload = await self._receive(requests)
         revisions: dict[str, int] = {}
-        planner = Planner(user, await self._present(user, upload, revisions), upload.options.prune, ids.fresh)
+        # An upload can take as long as its sender likes, so their rights are read again at its end.
+        user = self._directory.authenticate(caller.token)
+        present = await self._present(user, upload, revisions)
+        planner = Planner(user, present, upload.options.prune, ids.fresh)
         plan = await asyncio.to_thread(planner.plan, upload.org, upload.folders)
         report = plan.report
         missing = [(agent, file) for agent, file in plan.needed if upload.contents.get(file.digest) != file.size]
+        retiring = {memory.agent_tier(agent): agent.spec.name for agent in plan.agents if agent.retired}
+        report.losing_memory.extend(sorted(retiring[tier] for tier in await self._files.owning_any(list(retiring))))
         if upload.options.dry_run:
             report.needed_digests.extend(dict.fromkeys(file.digest for _, file in missing))
             return report
+        if report.losing_memory and not upload.options.delete_memory:
+            raise CoterieError(Code.FAILED_PRECONDITION, checks.losing_memory(report.losing_memory))
         for agent, file in missing[:20]:
             report.problems.add(agent=agent, path=file.path, message="its content did not arrive; apply again")
         if not report.problems:
             await self._check_context(plan)
         if not report.problems:
             # Once the first write is made, a caller who leaves must not stop the rest.
-            await asyncio.shield(self._carry_out(plan, revisions, user))
+            await asyncio.shield(self._carry_out(plan, present, revisions, user))
         return report
 
     async def _receive(self, requests: AsyncIterator[pb.ApplyRequest]) -> _Upload:
@@ -130,27 +140,36 @@ class OrganizationService:
             some = plan.new_context[start : start + 100]
             contents = await self._blobs.whole({file.digest for _, file in some})
             for agent, file in some:
-                if fault := checks.context_fault(file.path, contents[file.digest]):
+                if fault := paths.context_fault(file.path, contents[file.digest]):
                     plan.report.problems.add(agent=agent, path=file.path, message=fault)
 
-    def _writes(self, plan: Plan, author: User) -> Iterator[Writes]:
-        for name, user in plan.users.items():
-            yield {self._directory.users.key(name): user.SerializeToString()}
-        for name, department in plan.departments.items():
-            yield {self._directory.departments.key(name): department and department.SerializeToString()}
-        for agent in plan.agents:
-            yield revise(self._directory, agent, author)
+    def _writes(self, plan: Plan, present: Present, author: User) -> Iterator[Writes]:
+        def audited(key: str, value: Message | None, action: str, name: str, detail: str) -> Writes:
+            work = FollowUp(events=[event(author.name, action, name, detail)])
+            return {key: value.SerializeToString() if value else None, **follow_up(work)}
 
-    async def _carry_out(self, plan: Plan, revisions: Mapping[str, int], author: User) -> None:
+        for name, user in plan.users.items():
+            role = names.words(PlatformRole.DESCRIPTOR)[user.role]
+            yield audited(self._directory.users.key(name), user, "user.role", name, role)
+        for name, department in plan.departments.items():
+            action = "department.set" if department else "department.remove"
+            yield audited(self._directory.departments.key(name), department, action, name, "")
+        for agent in plan.agents:
+            yield revise(self._directory, present.agents.get(agent.spec.name), agent, author)
+
+    async def _carry_out(self, plan: Plan, present: Present, revisions: Mapping[str, int], author: User) -> None:
         await self._blobs.put(plan.manifests)
         last = 0
-        for batch in _swaps(self._writes(plan, author)):
+        for batch in _swaps(self._writes(plan, present, author)):
             revision = await self._hub.store.swap({key: revisions.get(key, 0) for key in batch}, batch)
             if revision is None:
                 done = "a part was applied" if last else "nothing was changed"
                 raise CoterieError(Code.ABORTED, f"someone changed the organization meanwhile and {done}; apply again")
             last = revision
-        await self._files.apply(plan.put_files, plan.remove_files)
+        await self._files.apply(plan.edits, author.name)
+        if plan.edits:
+            applied = event(author.name, "file.apply", f"{len(plan.edits)} workspace files")
+            await self._hub.store.swap({}, follow_up(FollowUp(events=[applied])))
         await self._hub.settle(last)
 
     async def Export(self, request: pb.ExportRequest, caller: Caller) -> AsyncIterator[pb.ExportResponse]:

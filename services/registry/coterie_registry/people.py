@@ -1,6 +1,6 @@
 """People, their invites and their tokens."""
 
-from coterie import access, ids, limits, names, paging, times
+from coterie import ids, limits, names, paging, times
 from coterie.errors import Code, CoterieError, invalid, not_found
 from coterie.internal.v1.registry_pb2 import Invite
 from coterie.keys import hashed, new_secret
@@ -41,7 +41,6 @@ class PeopleService:
         return pb.ListUsersResponse(users=users, next_page_token=token)
 
     async def InviteUser(self, request: pb.InviteUserRequest, caller: Caller) -> pb.InviteUserResponse:
-        access.require_admin(caller.user, "invite people")
         name = names.canonical(request.name)
         if fault := names.fault(name):
             raise invalid(fault)

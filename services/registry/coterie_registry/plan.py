@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from coterie import access, limits, names, paths
 from coterie.access import Action
 from coterie.errors import CoterieError
+from coterie.internal.v1.changes_pb2 import FileEdit
 from coterie.orgfiles import agent_file
 from coterie.specs import normalized
 from coterie.storage.blobs import manifest_of
@@ -44,8 +45,8 @@ class Plan:
     departments: dict[str, pb.DepartmentSpec | None] = field(default_factory=dict)
     agents: list[Agent] = field(default_factory=list)
     manifests: dict[str, bytes] = field(default_factory=dict)
-    put_files: list[tuple[str, File]] = field(default_factory=list)
-    remove_files: list[tuple[str, str]] = field(default_factory=list)
+    # (agent id, edit) in the shared workspaces.
+    edits: list[tuple[str, FileEdit]] = field(default_factory=list)
     # (agent, file) whose content the author must send. Knowing a digest does not give a right to its content.
     needed: list[tuple[str, File]] = field(default_factory=list)
     new_context: list[tuple[str, File]] = field(default_factory=list)
@@ -69,7 +70,7 @@ class Planner:
         sent = {spec.name for spec in specs}
         others = [agent for name, agent in self._present.agents.items() if name not in sent]
         leaving = {a.spec.name for a in others if self._prune and not a.retired and self._may(a, Action.MANAGE)}
-        staying = {a.spec.name for a in others if self._may(a, Action.CHAT)} - leaving
+        staying = {a.spec.name for a in others if self._may(a, Action.SEE) and not a.retired} - leaving
         around = checks.Surroundings(
             self._author,
             sent | staying,
@@ -120,7 +121,9 @@ class Planner:
             elif name == self._author.name and role != PLATFORM_ROLE_ADMIN:
                 self._problem("", ("users", name), "you cannot take your own admin role away; another admin can")
             elif known:
-                self._plan.users[name] = User(id=known.id, name=name, role=role, signed_in=known.signed_in)
+                self._plan.users[name] = User()
+                self._plan.users[name].CopyFrom(known)
+                self._plan.users[name].role = role
                 self._change(UPDATE, "user", name, f"role: {roles[known.role]} -> {roles[role]}")
             else:
                 self._plan.users[name] = User(id=self._new_id(), name=name, role=role)
@@ -211,7 +214,8 @@ class Planner:
         stored = {**defined, **{path: row.file for path, row in shared.items()}}
         at_hand = {(file.digest, file.size) for file in stored.values()}
         final = dict(stored)
-        for path in sorted(sent.keys() | (stored.keys() if self._prune else set())):
+        prunable = {path for path in stored if self._prune and not any(map(paths.LITTER.fullmatch, path.split("/")))}
+        for path in sorted(sent.keys() | prunable):
             new, old, row = sent.get(path), stored.get(path), shared.get(path)
             if row and row.changed and new != old:
                 if new is None or new.digest != row.applied:
@@ -219,11 +223,11 @@ class Planner:
                 continue
             if new is None:
                 del final[path]
-                self._plan.remove_files += [(agent.id, path)] if row else []
+                self._plan.edits += [(agent.id, FileEdit(new=File(path=path), base=old))] if row else []
                 self._change(REMOVE, "file", f"{name}/{path}")
                 continue
             if not paths.in_definition(path) and (row is None or row.applied != new.digest):
-                self._plan.put_files.append((agent.id, new))
+                self._plan.edits.append((agent.id, FileEdit(new=new, base=old or File(path=path))))
             if new == old:
                 continue
             final[path] = new

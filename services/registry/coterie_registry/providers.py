@@ -3,13 +3,15 @@
 import math
 from urllib.parse import urlsplit
 
-from coterie import access, names, paging
+from coterie import names, paging
 from coterie.directory import ONLY
 from coterie.errors import Code, CoterieError, invalid, not_found
 from coterie.internal.v1.registry_pb2 import OrgSettings, StoredProvider
 from coterie.keys import Keys
 from coterie.rpc.serving import Caller
+from coterie.storage.audit import event
 from coterie.v1 import providers_pb2 as pb
+from coterie.vendors import base_url
 from coterie_registry.edits import Edit, edit
 from coterie_registry.hub import Hub
 from coterie_registry.key_check import check_provider
@@ -69,6 +71,11 @@ def _clean(provider: pb.Provider, key: str) -> None:
         raise invalid("the provider's settings are larger than 64 KB")
 
 
+def _destination(provider: pb.Provider) -> str:
+    """Whoever is at this address sees the prompts, so the audit log names it."""
+    return f"prompts go to {base_url(provider.kind, provider.base_url)}"
+
+
 class ProviderService:
     def __init__(self, hub: Hub, keys: Keys) -> None:
         self._hub = hub
@@ -97,7 +104,7 @@ class ProviderService:
         change.put(self._settings, ONLY, OrgSettings(default_model=model))
         return model
 
-    async def add(self, request: pb.AddProviderRequest) -> pb.AddProviderResponse:
+    async def add(self, request: pb.AddProviderRequest, actor: str) -> pb.AddProviderResponse:
         provider, key = request.provider, _clean_key(request.key)
         _clean(provider, key)
         notes: list[str] = []
@@ -114,6 +121,7 @@ class ProviderService:
             sealed = self._keys.seal(key, provider.name)
             stored = StoredProvider(provider=provider, sealed_key=sealed, request_id=request.request_id[:256])
             change.put(self._providers, provider.name, stored)
+            change.audit(event(actor, "provider.add", provider.name, _destination(provider)))
             if not await self._default(change):
                 self._set_default(change, f"{provider.name}/{provider.model}")
             return stored
@@ -121,11 +129,9 @@ class ProviderService:
         return pb.AddProviderResponse(provider=self._shown(await edit(self._hub, decide)), notes=notes)
 
     async def AddProvider(self, request: pb.AddProviderRequest, caller: Caller) -> pb.AddProviderResponse:
-        access.require_admin(caller.user, "add providers")
-        return await self.add(request)
+        return await self.add(request, caller.user.name)
 
     async def UpdateProvider(self, request: pb.UpdateProviderRequest, caller: Caller) -> pb.UpdateProviderResponse:
-        access.require_admin(caller.user, "change providers")
         notes: list[str] = []
 
         async def decide(change: Edit) -> StoredProvider:
@@ -145,6 +151,7 @@ class ProviderService:
                 notes[:] = await check_provider(provider.kind, provider.base_url, key, provider.model)
             stored.sealed_key = self._keys.seal(key, provider.name)
             change.put(self._providers, provider.name, stored)
+            change.audit(event(caller.user.name, "provider.update", provider.name, _destination(provider)))
             if await self._default(change) == f"{provider.name}/{old_model}":
                 self._set_default(change, f"{provider.name}/{provider.model}")
             return stored
@@ -152,11 +159,11 @@ class ProviderService:
         return pb.UpdateProviderResponse(provider=self._shown(await edit(self._hub, decide)), notes=notes)
 
     async def RemoveProvider(self, request: pb.RemoveProviderRequest, caller: Caller) -> pb.RemoveProviderResponse:
-        access.require_admin(caller.user, "remove providers")
 
         async def decide(change: Edit) -> str:
             name = (await self._existing(change, request.name)).provider.name
             change.put(self._providers, name, None)
+            change.audit(event(caller.user.name, "provider.remove", name))
             default = await self._default(change)
             if default.partition("/")[0] != name:
                 return default
@@ -167,20 +174,20 @@ class ProviderService:
         return pb.RemoveProviderResponse(default_model=await edit(self._hub, decide))
 
     async def ListProviders(self, request: pb.ListProvidersRequest, caller: Caller) -> pb.ListProvidersResponse:
-        access.require_builder(caller.user, "list providers")
         after = paging.names_after(self._providers, request.page_token)
         providers, token = paging.page(((n, self._shown(self._providers[n])) for n in after), request.page_size)
         default = self._hub.directory.default_model
         return pb.ListProvidersResponse(providers=providers, next_page_token=token, default_model=default)
 
     async def SetDefaultModel(self, request: pb.SetDefaultModelRequest, caller: Caller) -> pb.SetDefaultModelResponse:
-        access.require_admin(caller.user, "set the default model")
         name, _, model = request.model.partition("/")
         if len(model) > _KEY_CHARS or not model.isprintable():
             raise invalid(f"{names.quoted(model)} cannot be the name of a model")
 
         async def decide(change: Edit) -> str:
             provider = (await self._existing(change, name)).provider
-            return self._set_default(change, f"{provider.name}/{model.strip() or provider.model}")
+            default = f"{provider.name}/{model.strip() or provider.model}"
+            change.audit(event(caller.user.name, "provider.default", default, _destination(provider)))
+            return self._set_default(change, default)
 
         return pb.SetDefaultModelResponse(default_model=await edit(self._hub, decide))

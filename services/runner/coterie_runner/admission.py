@@ -13,6 +13,7 @@ class Admission:
         self._capacity = capacity
         self._queue_limit = queue_limit
         self._held: Counter[str] = Counter()
+        self._arriving: Counter[str] = Counter()
         self._lines: dict[str, OrderedDict[asyncio.Future[None], None]] = {}
         self.running = 0
         self.queued = 0
@@ -23,15 +24,24 @@ class Admission:
     def has_room(self) -> bool:
         return self.running < self._capacity and not self.closed
 
-    def check(self, person: str) -> None:
-        """Refuses new work past the bound. Someone who has less than their share of a full queue still gets in."""
-        if self.has_room or self.queued < self._queue_limit:
-            return
-        share = self._queue_limit / (len(self._lines) + (person not in self._lines))
-        if len(self._lines.get(person, ())) >= share or self.queued >= 2 * self._queue_limit:
-            raise CoterieError(
-                Code.RESOURCE_EXHAUSTED, "the hosts are full; try again in a few seconds", retry_after=_RETRY_SECONDS
-            )
+    def admit(self, person: str) -> None:
+        """Refuses new work past the bound. Someone who has less than their share of a full queue still gets in.
+
+        The run must ask for its slot in the next turn of the event loop. Until then it is counted as arriving.
+        """
+        over = self.running + self.queued + self._arriving.total() - self._capacity
+        if over >= self._queue_limit:
+            people = len(self._lines.keys() | self._arriving.keys() | {person})
+            if len(self._lines.get(person, ())) + self._arriving[person] + 1 > self._queue_limit / people:
+                message = "the hosts are full; try again in a few seconds"
+                raise CoterieError(Code.RESOURCE_EXHAUSTED, message, retry_after=_RETRY_SECONDS)
+        self._arriving[person] += 1
+        asyncio.get_running_loop().call_soon(self._arrived, person)
+
+    def _arrived(self, person: str) -> None:
+        self._arriving[person] -= 1
+        if not self._arriving[person]:
+            del self._arriving[person]
 
     async def take(self, person: str, *, first: bool) -> None:
         """`first` puts work that has begun ahead of that person's new work."""
@@ -90,6 +100,8 @@ class Seat:
             self.release()
         if not self.held:
             await self._admission.take(self._person, first=first)
+            # Two calls of the run may have asked at once.
+            self.release()
             self.held = True
 
     def release(self) -> None:

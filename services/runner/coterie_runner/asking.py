@@ -4,16 +4,22 @@ import asyncio
 import math
 import random
 
+from coterie import budgets
 from coterie.internal.v1.journal_pb2 import STOP_DONE, STOP_LENGTH, Reply
+from coterie.v1.budgets_pb2 import UNIT_USD
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner import prices
 from coterie_runner.endpoints import HOW_TO_ADD, Choice, Endpoint
+from coterie_runner.ledger import Exhausted, Reservation
 from coterie_runner.providers.interface import Fault, ModelError, Request
-from coterie_runner.state import calls_of, text_of
+from coterie_runner.state import calls_of, text_of, weight
 from coterie_runner.turn import RunFailed, Turn
 
 # A rough figure for prose and code, on the cautious side.
 BYTES_PER_TOKEN = 3.5
+# What is reserved for a call is more than it is likely to use.
+_RESERVED_BYTES_PER_TOKEN = 2
+_RESERVED_OUTPUT_TOKENS = 16_384
 _ATTEMPTS = 4
 _ATTEMPTS_WITH_FALLBACK = 3
 # A provider that says when to come back is up, so it gets more tries.
@@ -29,7 +35,7 @@ class Overflow(Exception):
 
 def request_bytes(request: Request) -> int:
     tools = sum(len(tool.description) + len(tool.schema) for tool in request.tools)
-    return len(request.prompt) + len(request.instructions) + tools + sum(m.ByteSize() for m in request.messages)
+    return len(request.prompt) + len(request.instructions) + tools + sum(map(weight, request.messages))
 
 
 async def ask(turn: Turn, request: Request, *, shown: bool, can_shrink: bool) -> Reply:
@@ -53,7 +59,7 @@ async def ask(turn: Turn, request: Request, *, shown: bool, can_shrink: bool) ->
         fix = "Shorten the message or config/context/, or use a model with a larger context window."
     else:
         fix = f"An admin can mend a provider with `coterie provider update`, or add one with {HOW_TO_ADD}."
-    raise RunFailed(f"no model answered ({'; '.join(failures)}). {fix}")
+    raise RunFailed(f"no model answered ({'; '.join(failures)}). {fix}", too_long=too_long)
 
 
 async def _ask_one(turn: Turn, choice: Choice, request: Request, shown: bool, has_fallback: bool) -> Reply:
@@ -70,8 +76,6 @@ async def _ask_one(turn: Turn, choice: Choice, request: Request, shown: bool, ha
             return await _attempt(turn, choice, endpoint, request, shown)
         except ModelError as error:
             turn.equipment.metrics.model_calls.labels(choice.provider.name, error.fault.name.lower()).inc()
-            if error.usage:
-                prices.set_cost(error.usage, choice.provider, choice.model)
             if error.retry_after and error.fault is Fault.TRANSIENT:
                 await pauses.announce(endpoint.key_id, error.retry_after)
             most = _ATTEMPTS_WITH_FALLBACK if has_fallback else _ATTEMPTS_WHEN_TOLD if error.retry_after else _ATTEMPTS
@@ -83,22 +87,56 @@ async def _ask_one(turn: Turn, choice: Choice, request: Request, shown: bool, ha
 
 
 async def _attempt(turn: Turn, choice: Choice, endpoint: Endpoint, request: Request, shown: bool) -> Reply:
+    """Reserves against the budgets, calls the model, and settles whatever comes of it."""
+    ledger, user, spec = turn.equipment.ledger, turn.user, turn.agent.spec
+    reservation = await _reserve(turn, choice, request)
+    usage = None
+    try:
+        reply = await _stream(turn, choice, endpoint, request, shown)
+        usage = reply.usage
+        return reply
+    except ModelError as error:
+        usage = error.usage
+        raise
+    except asyncio.CancelledError:
+        draft = turn.live.draft if shown else None
+        usage = turn.live.interrupted = _estimate(request, len(draft.text) if draft else 0)
+        raise
+    finally:
+        if usage is not None:
+            prices.set_cost(usage, choice.provider, choice.model)
+        key = (budgets.today(), spec.name, user.name, spec.department, str(choice))
+        turn.warnings += ledger.settle(reservation, key, usage)
+
+
+async def _reserve(turn: Turn, choice: Choice, request: Request) -> Reservation:
+    if turn.state.allowance <= 0:
+        raise RunFailed("the run has used up its share of the token budget of its run tree", over_budget=True)
+    if not (caps := budgets.covering(turn.equipment.directory, turn.user, turn.agent)):
+        return []
+    output = prices.settings_of(choice.provider, choice.model).max_output_tokens or _RESERVED_OUTPUT_TOKENS
+    most = Usage(input_tokens=request_bytes(request) // _RESERVED_BYTES_PER_TOKEN + 1, output_tokens=output)
+    prices.set_cost(most, choice.provider, choice.model)
+    if not most.HasField("cost_usd") and (money := next((cap for cap in caps if cap.unit == UNIT_USD), None)):
+        fix = "`coterie provider update --input-price --output-price` gives it one"
+        raise ModelError(Fault.PERMANENT, f"its price is unknown, so {budgets.describe(money)} rules it out; {fix}")
+    try:
+        return await turn.equipment.ledger.reserve(caps, most)
+    except Exhausted as exhausted:
+        raise RunFailed(str(exhausted), over_budget=True) from None
+
+
+async def _stream(turn: Turn, choice: Choice, endpoint: Endpoint, request: Request, shown: bool) -> Reply:
     live, provider, metrics = turn.live, choice.provider, turn.equipment.metrics
     draft = live.begin_draft() if shown else None
     limit = prices.settings_of(provider, choice.model).max_output_tokens or None
-    try:
-        reply = await endpoint.adapter.stream(choice.model, request, limit, live.add_text if shown else lambda _: None)
-    except asyncio.CancelledError:
-        live.interrupted = _estimate(request, len(draft.text) if draft else 0)
-        prices.set_cost(live.interrupted, provider, choice.model)
-        raise
-    if not reply.HasField("usage"):
+    reply = await endpoint.adapter.stream(choice.model, request, limit, live.add_text if shown else lambda _: None)
+    if not reply.HasField("usage") or not reply.usage.input_tokens + reply.usage.output_tokens:
         reply.usage.CopyFrom(_estimate(request, sum(part.ByteSize() for part in reply.parts)))
     if reply.stop in (STOP_DONE, STOP_LENGTH) and not calls_of(reply) and not text_of(reply).strip():
         if reply.stop == STOP_LENGTH:
             raise ModelError(Fault.PERMANENT, "it reached its output limit before it answered", usage=reply.usage)
         raise ModelError(Fault.TRANSIENT, "its answer was empty", usage=reply.usage)
-    prices.set_cost(reply.usage, provider, choice.model)
     reply.attempt = draft.attempt if draft else ""
     metrics.model_calls.labels(provider.name, "ok").inc()
     metrics.tokens.labels(provider.name, "input").inc(reply.usage.input_tokens)

@@ -2,28 +2,33 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import msgspec
 
 from coterie import access, ids, limits, names
 from coterie.access import Action
-from coterie.errors import CoterieError, denied, invalid
+from coterie.errors import CoterieError, Refusal, denied, invalid
 from coterie.internal.v1.journal_pb2 import STOP_DONE, STOP_LENGTH, STOP_PAUSE, Message, Reply, ToolDone
+from coterie.rpc.calling import patiently
+from coterie.storage.audit import event
+from coterie.tool_rights import TOOL_RIGHTS
 from coterie.v1.runs_pb2 import ToolCall, ToolResult
+from coterie_runner import approvals
 from coterie_runner.providers.interface import ToolOffer
 from coterie_runner.state import OUTCOME_UNKNOWN, calls_of
 from coterie_runner.tools import TOOLS
 from coterie_runner.tools.tool import Outcome, Tool
-from coterie_runner.turn import Turn, patiently
+from coterie_runner.turn import Turn
 
 log = logging.getLogger(__name__)
 
 
 def offers(turn: Turn) -> list[ToolOffer]:
     agent = turn.agent
-    allowed = (tool for tool in TOOLS.values() if access.decide_tool(agent, tool.group, tool.switch))
+    allowed = (tool for tool in TOOLS.values() if access.decide_tool(agent, *TOOL_RIGHTS[tool.offer.name]))
     return [offer for tool in allowed if (offer := tool.tailor(turn, tool.offer) if tool.tailor else tool.offer)]
 
 
@@ -56,7 +61,10 @@ async def stop_calls(turn: Turn) -> None:
     """Winds up the open calls of a run that is stopping. The rest get their result when it ends."""
 
     async def stop(call: ToolCall) -> None:
-        if (tool := TOOLS.get(call.name)) and tool.stop:
+        if call.id in turn.state.asked and call.id not in turn.state.approved:
+            await patiently(partial(turn.equipment.workspace.proposals.withdraw, turn.state.asked[call.id]))
+            _record(turn, call, Outcome("This call was not run: the run was stopped first.", is_error=True))
+        elif (tool := TOOLS.get(call.name)) and tool.stop:
             _record(turn, call, await patiently(partial(tool.stop, turn, call)))
 
     await asyncio.gather(*map(stop, turn.state.open_calls()))
@@ -69,20 +77,33 @@ def decline_calls(turn: Turn, why: str) -> None:
 
 def _record(turn: Turn, call: ToolCall, outcome: Outcome) -> None:
     result = ToolResult(call_id=call.id, name=call.name, text=outcome.text, is_error=outcome.is_error)
-    turn.record(tool_done=ToolDone(result=result, child_usage=outcome.child_usage))
+    done = ToolDone(result=result, proposal=outcome.proposal, personal_data=outcome.personal_data)
+    if child := outcome.child:
+        done.MergeFrom(ToolDone(child_usage=child.tree_usage, child_proposals=child.proposals))
+        done.personal_data |= child.saw_personal_data
+    turn.record(tool_done=done)
     name = call.name if call.name in TOOLS else "unknown"
     turn.equipment.metrics.tool_calls.labels(name, "error" if outcome.is_error else "ok").inc()
 
 
 async def _answer(turn: Turn, call: ToolCall, resumed: bool) -> None:
+    async with turn.writing if call.name in TOOLS and TOOLS[call.name].changes else nullcontext():
+        _record(turn, call, await _outcome(turn, call, resumed))
+
+
+async def _outcome(turn: Turn, call: ToolCall, resumed: bool) -> Outcome:
     try:
-        outcome = await _execute(turn, call, resumed)
+        return await _execute(turn, call, resumed)
     except CoterieError as error:
-        outcome = Outcome(f"Error: {error.message}", is_error=True)
+        if isinstance(error, Refusal):
+            run = turn.state.run
+            turn.equipment.audit.note(
+                event(run.user, f"tool.{call.name}", "", error.reason, agent=run.agent, refused=True)
+            )
+        return Outcome(f"Error: {error.message}", is_error=True)
     except Exception:
         log.exception("The tool %s failed in the run %s", call.name, turn.state.id)
-        outcome = Outcome("Error: the tool failed; the server's log says why.", is_error=True)
-    _record(turn, call, outcome)
+        return Outcome("Error: the tool failed; the server's log says why.", is_error=True)
 
 
 async def _execute(turn: Turn, call: ToolCall, resumed: bool) -> Outcome:
@@ -90,20 +111,36 @@ async def _execute(turn: Turn, call: ToolCall, resumed: bool) -> Outcome:
     if tool is None:
         available = ", ".join(offer.name for offer in offers(turn)) or "none"
         raise invalid(f"there is no tool {names.quoted(call.name)}; your tools are: {available}")
-    if resumed and not tool.idempotent:
-        return Outcome(OUTCOME_UNKNOWN, is_error=True)
-    if call.id not in turn.state.children:
-        _authorize(turn, call, tool)
-    run = partial(tool.function, turn, call, **_arguments(turn, call, tool))
+    state = turn.state
+    arguments = _arguments(turn, call, tool)
+    if call.id not in state.children:
+        _authorize(turn, call)
+        why = _why_ask(turn, tool, arguments)
+        if (why or call.id in state.asked) and call.id not in state.approved:
+            stored = approvals.call_proposal(turn, call, arguments, why or "")
+            if state.run.test:
+                return Outcome("This is a test run, so the call was not made.", proposal=stored)
+            if not await approvals.is_approved(turn, call, stored):
+                return Outcome("The person rejected this call, so it was not run.", is_error=True)
+            _authorize(turn, call)
+        elif resumed and not tool.idempotent:
+            return Outcome(OUTCOME_UNKNOWN, is_error=True)
+    run = partial(tool.function, turn, call, **arguments)
     result = await (patiently(run) if tool.idempotent else run())
     return result if isinstance(result, Outcome) else Outcome(_cut(result))
 
 
-def _authorize(turn: Turn, call: ToolCall, tool: Tool) -> None:
+def _why_ask(turn: Turn, tool: Tool, arguments: Mapping[str, object]) -> str | None:
+    if tool.outside and (turn.agent.spec.permissions.require_approval or turn.state.run.test):
+        return "This call has effects outside Coterie."
+    return tool.must_ask(turn, arguments) if tool.must_ask else None
+
+
+def _authorize(turn: Turn, call: ToolCall) -> None:
     if not turn.equipment.directory.fresh:
         raise denied("the registry is out of reach, so rights cannot be checked and no tool may run")
-    access.decide(turn.user, turn.agent, Action.CHAT).require()
-    access.decide_tool(turn.agent, tool.group, tool.switch).require()
+    access.decide(turn.who, turn.agent, Action.CHAT).require()
+    turn.require_tool(call.name)
     if any(late is call for late in turn.state.calls[limits.TOOL_CALLS_PER_STEP :]):
         raise invalid(f"one message may make {limits.TOOL_CALLS_PER_STEP} calls; make this one in the next")
 

@@ -5,6 +5,7 @@ import time
 
 from coterie.errors import CoterieError
 from coterie.rpc.calling import back_off
+from coterie_runner.ledger import Ledger
 from coterie_runner.records import Records
 from coterie_runner.session import LiveSession
 
@@ -14,9 +15,10 @@ _BUSY_SESSIONS = 4
 
 
 class Committer:
-    def __init__(self, host: str, records: Records, live: dict[str, LiveSession]) -> None:
+    def __init__(self, host: str, records: Records, ledger: Ledger, live: dict[str, LiveSession]) -> None:
         self._host = host
         self._records = records
+        self._ledger = ledger
         self._live = live
         self._dirty: dict[LiveSession, None] = {}
         self._wake = asyncio.Event()
@@ -41,10 +43,11 @@ class Committer:
 
     async def _commit(self, sessions: list[LiveSession]) -> None:
         appends = [session.take_pending() for session in sessions]
+        spending = self._ledger.take_pending()
         failures = 0
         while True:
             try:
-                lost = await self._records.commit(self._host, appends)
+                lost = await self._records.commit(self._host, appends, spending)
                 break
             except CoterieError:
                 # One failure may be a stale connection.

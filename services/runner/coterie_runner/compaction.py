@@ -7,7 +7,7 @@ from coterie.internal.v1.journal_pb2 import STOP_DONE, STOP_LENGTH, Checkpoint, 
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner.asking import Overflow, ask
 from coterie_runner.providers.interface import Request
-from coterie_runner.state import add_usage, calls_of, text_of
+from coterie_runner.state import add_usage, calls_of, text_of, weight
 from coterie_runner.turn import Turn
 
 _PROMPT = (
@@ -17,7 +17,8 @@ _PROMPT = (
 )
 _LEAD_IN = "This is a summary of the conversation so far, including any work already done on the latest request."
 _SMALLEST_PIECE = 400
-_MOST_CALLS = 400
+# Of a conversation that takes more pieces than this, only the end is read.
+_MOST_PIECES = 50
 
 
 def choose_cut(messages: Sequence[Message], input_at: int, room: int) -> int:
@@ -25,7 +26,7 @@ def choose_cut(messages: Sequence[Message], input_at: int, room: int) -> int:
 
     It is at a person's message where that leaves the conversation well within `room` bytes.
     """
-    tails = list(accumulate((message.ByteSize() for message in reversed(messages)), initial=0))[::-1]
+    tails = list(accumulate(map(weight, reversed(messages)), initial=0))[::-1]
     for index in range(1, input_at):
         if messages[index].HasField("user") and tails[index] <= room / 4:
             return index
@@ -40,7 +41,7 @@ def transcript(messages: Sequence[Message]) -> str:
     lines = []
     for message in messages:
         if message.HasField("user"):
-            lines.append(f"Person: {message.user}")
+            lines.append(f"Person: {message.user}" + " [image]" * len(message.images))
         elif message.HasField("result"):
             lines.append(f"Result of {message.result.name}: {message.result.text}")
         else:
@@ -56,7 +57,7 @@ async def compact(turn: Turn, room: int) -> bool:
     cut = choose_cut(messages, input_at, room)
     # The request that is being answered is always kept word for word.
     kept = [messages[input_at], *messages[cut:]] if cut > input_at else messages[cut:]
-    dropped = sum(message.ByteSize() for message in messages) - sum(message.ByteSize() for message in kept)
+    dropped = sum(map(weight, messages)) - sum(map(weight, kept))
     if dropped < max(room / 10, _SMALLEST_PIECE / 2):
         return False
     usage = Usage(cost_usd=0)
@@ -69,7 +70,10 @@ async def compact(turn: Turn, room: int) -> bool:
     if not summary or len(summary.encode()) > dropped * 0.9 or lead.ByteSize() >= dropped:
         await turn.notice("a summary did not make the conversation shorter", usage)
         return False
-    turn.record(checkpoint=Checkpoint(messages=[lead, *kept], usage=usage, input_at=1 + max(input_at - cut, 0)))
+    input_at = 1 + max(input_at - cut, 0)
+    turn.record(
+        checkpoint=Checkpoint(messages=[lead, *kept], usage=usage, input_at=input_at, personal_data=state.personal_data)
+    )
     await turn.notice("the earlier part of this conversation was summarized to fit the model's context window")
     return True
 
@@ -78,7 +82,8 @@ async def _summarize(turn: Turn, text: str, piece_size: int, usage: Usage) -> st
     """Reads the text in pieces that fit, carrying the summary along. Empty if that cannot be done."""
     summary, at = "", 0
     piece_size = max(piece_size, _SMALLEST_PIECE)
-    for _ in range(_MOST_CALLS):
+    while True:
+        at = max(at, len(text) - piece_size * _MOST_PIECES)
         piece = text[at : at + piece_size]
         earlier = f"<summary_so_far>\n{summary}\n</summary_so_far>\n\n" if summary else ""
         request = Request(_PROMPT, "", [Message(user=f"{earlier}<transcript>\n{piece}\n</transcript>")], ())

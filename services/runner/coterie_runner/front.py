@@ -1,22 +1,27 @@
 """RunnerService at a fixed address. It reads the records itself, and sends live work on to the hosts."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
+from typing import TypeVar
 
 from coterie import __version__, access, ids, limits, names, paging
 from coterie.access import Action
 from coterie.directory import ONLY, Directory
-from coterie.errors import invalid, not_found
+from coterie.errors import hidden, invalid, not_found
 from coterie.internal.v1.registry_pb2 import PoolSettings
 from coterie.rpc.calling import bearer
 from coterie.rpc.routing import HostRouter
 from coterie.rpc.serving import Caller
+from coterie.storage.audit import AuditLog, event
 from coterie.storage.kv import KeyValueStore
 from coterie.v1 import runs_pb2 as pb
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
 from coterie_runner.state import has_ended
 from coterie_runner.trees import Updates, with_descendants
+from coterie_runner.workspace import NoteTaker
+
+M = TypeVar("M", pb.Run, pb.Session)
 
 # Rows are read before their size is known, and an input can be large.
 _RUNS_PER_PAGE = 200
@@ -29,19 +34,25 @@ class RunnerFront:
         store: KeyValueStore,
         records: Records,
         prompts: Prompts,
+        notes: NoteTaker,
         router: HostRouter,
+        audit: AuditLog,
     ) -> None:
         self._directory = directory
         self._store = store
         self._records = records
         self._prompts = prompts
+        self._notes = notes
         self._router = router
+        self._audit = audit
 
     async def _run(self, run: str, caller: Caller) -> pb.Run:
         ids.session_of(run)
         stored = await self._records.run(run)
-        if stored is None or stored.user_id != caller.user.id:
+        if stored is None:
             raise not_found(ids.no_run(run))
+        if not access.may_read_history(self._directory, caller.user, stored.user_id, stored.run.shared_with):
+            raise hidden(ids.no_run(run), "the run is someone else's", stored.run.agent)
         return stored.run
 
     def _tree(self, top: Updates, caller: Caller, cursor: pb.Cursor, running: list[str]) -> Updates:
@@ -62,7 +73,8 @@ class RunnerFront:
         updates = self._router.watch(request, caller)
         if request.detail == pb.DETAIL_TREE:
             children = (await self._run(request.id, caller)).children if request.cursor.seq else []
-            running = [child for child in children if not has_ended(await self._run(child, caller))]
+            stored = filter(None, [await self._records.run(child) for child in children])
+            running = [child.run.id for child in stored if not has_ended(child.run)]
             updates = self._tree(updates, caller, request.cursor, running)
         async with aclosing(updates):
             async for update in updates:
@@ -75,49 +87,71 @@ class RunnerFront:
     async def GetRun(self, request: pb.GetRunRequest, caller: Caller) -> pb.GetRunResponse:
         return pb.GetRunResponse(run=await self._run(request.id, caller))
 
-    def _agent_filter(self, name: str, caller: Caller) -> str:
-        """A person keeps their history with an agent that they can no longer see."""
+    def _histories(self, name: str, caller: Caller) -> tuple[str, list[str]]:
+        """The agent to list, and whether its shared history is the caller's to read.
+
+        A person keeps their own history with an agent that they can no longer see.
+        """
         name = names.canonical(name)
         if name and names.fault(name):
             access.agent_for(self._directory, caller.user, name, Action.SEE)
-        return name
+        agent = self._directory.agents.get(name)
+        return name, [name] if agent and access.role_of(caller.user, agent) else []
+
+    def _readable(self, caller: Caller, items: Iterable[M]) -> list[M]:
+        """Leaves out the shared chats that the caller started but has lost their role for."""
+        user = caller.user
+        return [item for item in items if access.may_read_history(self._directory, user, user.id, item.shared_with)]
 
     async def ListRuns(self, request: pb.ListRunsRequest, caller: Caller) -> pb.ListRunsResponse:
+        user, size = caller.user, min(paging.page_size(request.page_size), _RUNS_PER_PAGE)
         if request.session:
             stored = await self._records.session(ids.session(request.session))
-            if stored is None or stored.header.user_id != caller.user.id:
+            if not (
+                stored
+                and access.may_read_history(
+                    self._directory, user, stored.header.user_id, stored.header.session.shared_with
+                )
+            ):
                 raise not_found(ids.no_session(request.session))
-        size = min(paging.page_size(request.page_size), _RUNS_PER_PAGE)
-        agent = self._agent_filter(request.agent, caller)
-        found = await self._records.list_runs(caller.user.id, agent, request.session, request.page_token, size + 1)
-        if agent and not found and not request.page_token:
-            access.agent_for(self._directory, caller.user, agent, Action.SEE)
+            found = await self._records.runs_in(request.session, request.page_token, size + 1)
+        else:
+            agent, shared = self._histories(request.agent, caller)
+            found = await self._records.list_runs(user.id, agent, request.page_token, size + 1, *shared)
+            if agent and not found and not request.page_token:
+                access.agent_for(self._directory, user, agent, Action.SEE)
         runs, token = paging.page(found, size)
-        return pb.ListRunsResponse(runs=runs, next_page_token=token)
+        return pb.ListRunsResponse(runs=self._readable(caller, runs), next_page_token=token)
 
     async def ListSessions(self, request: pb.ListSessionsRequest, caller: Caller) -> pb.ListSessionsResponse:
-        size = paging.page_size(request.page_size)
-        agent = self._agent_filter(request.agent, caller)
-        found = await self._records.list_sessions(caller.user.id, agent, request.page_token, size + 1)
+        size, (agent, shared) = paging.page_size(request.page_size), self._histories(request.agent, caller)
+        found = await self._records.list_sessions(caller.user.id, agent, request.page_token, size + 1, *shared)
+        if agent and not found and not request.page_token:
+            access.agent_for(self._directory, caller.user, agent, Action.SEE)
         sessions, token = paging.page(found, size)
-        return pb.ListSessionsResponse(sessions=sessions, next_page_token=token)
+        return pb.ListSessionsResponse(sessions=self._readable(caller, sessions), next_page_token=token)
 
     async def GetPrompt(self, request: pb.GetPromptRequest, caller: Caller) -> pb.GetPromptResponse:
         agent = access.agent_for(self._directory, caller.user, request.agent, Action.MANAGE)
-        return pb.GetPromptResponse(prompt=await self._prompts.of(agent))
+        notes = await self._notes.of(access.principal_in_chat(caller.user, agent), agent, onboards=True)
+        return pb.GetPromptResponse(prompt="\n\n".join(filter(None, (await self._prompts.of(agent), notes.text))))
 
     async def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:
+        def sees(agent: str) -> bool:
+            return bool(access.role_of(caller.user, self._directory.agents[agent]))
+
         hosts = (await self._router.ping(timeout=2)).values()
         return pb.GetStatusResponse(
             ready=any(not (host.draining or host.isolated) for host in hosts),
             version=__version__,
             hosts=hosts,
             default_model=self._directory.default_model,
+            paused=[stop for stop in self._directory.stops.values() if not stop.agent or sees(stop.agent)],
         )
 
     async def ScaleHosts(self, request: pb.ScaleHostsRequest, caller: Caller) -> pb.ScaleHostsResponse:
-        access.require_admin(caller.user, "change the number of hosts")
         await scale(self._store, self._directory, request.hosts)
+        self._audit.note(event(caller.user.name, "hosts.scale", str(request.hosts)))
         return pb.ScaleHostsResponse()
 
 

@@ -12,7 +12,7 @@ from coterie import ids, limits
 from coterie.background import Background
 from coterie.errors import Code, CoterieError, unavailable
 from coterie.internal.v1.journal_pb2 import Accepted, Checkpoint, Message, SessionHeader, Stopping
-from coterie.rpc.calling import Moved
+from coterie.rpc.calling import Moved, patiently
 from coterie.v1 import runs_pb2 as pb
 from coterie_runner import loop, strikes
 from coterie_runner.admission import Admission, Seat
@@ -20,7 +20,7 @@ from coterie_runner.committer import Committer
 from coterie_runner.records import Records, Standing, StoredRun, StoredSession
 from coterie_runner.session import LiveRun, LiveSession
 from coterie_runner.state import SessionState, has_ended, replay
-from coterie_runner.turn import Equipment, Turn, patiently
+from coterie_runner.turn import Equipment, Turn
 from coterie_runner.viewing import Viewer
 
 T = TypeVar("T")
@@ -33,7 +33,6 @@ class NewRun:
     """A run that its caller may start."""
 
     accepted: Accepted
-    user_id: str
     instructions: str = ""
     history: Sequence[Message] = ()
 
@@ -48,7 +47,7 @@ class Found:
 
     @classmethod
     def live(cls, session: LiveSession, live: LiveRun) -> "Found":
-        return cls(session.user_id, live.state.run, (session, live))
+        return cls(live.state.user_id, live.state.run, (session, live))
 
 
 class Host:
@@ -71,18 +70,19 @@ class Host:
         self._turns: dict[str, Turn] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._doubtful: set[str] = set()
-        self._committer = Committer(host_id, records, self.sessions)
+        self._committer = Committer(host_id, records, equipment.ledger, self.sessions)
         tasks.spawn(self._committer.run())
 
     async def start(self, new: NewRun) -> Found:
         """Starts a run in a new session. If that exists, the caller is repeating itself: raises ALREADY_EXISTS."""
         run = new.accepted.run
         if run.session not in self.sessions and run.session not in self._locks:
-            self._require_open()
+            self._admit(new)
             described = pb.Session(
                 id=run.session, agent=run.agent, title=run.input[:_TITLE_CHARS], created_at=run.created_at
             )
-            header = SessionHeader(session=described, user_id=new.user_id, instructions=new.instructions)
+            described.MergeFrom(pb.Session(as_agent=run.as_agent, shared_with=run.shared_with, test=run.test))
+            header = SessionHeader(session=described, user_id=new.accepted.user_id, instructions=new.instructions)
             stored = StoredSession(header, run.HasField("parent"), 1, Standing(self.id, True, False, 0, 1))
             session = self.sessions[run.session] = LiveSession(stored, SessionState(), self._committer.schedule)
             live = session.record(run.id, accepted=new.accepted)
@@ -101,10 +101,10 @@ class Host:
         async def accept(session: LiveSession) -> Found:
             if found := await self._look_up(run.id):
                 return found
-            self._require_open()
             if len(session.state.runs) >= limits.INBOX_RUNS:
                 message = f"this session has {limits.INBOX_RUNS} messages waiting; try again when some are answered"
                 raise CoterieError(Code.RESOURCE_EXHAUSTED, message, retry_after=5)
+            self._admit(new)
             live = session.record(run.id, accepted=new.accepted)
             self._drive(session)
             return Found.live(session, live)
@@ -117,15 +117,25 @@ class Host:
         stored = known if known and known.committed else await self._records.session(session)
         return (stored.header, stored.delegated) if stored else None
 
-    async def find(self, run: str, check: Callable[[str], None]) -> Found | None:
-        """Takes the run's session if it has work and no owner. `check` first sees whose run it is."""
-        found = await self._look_up(run)
-        if found is None:
-            return None
-        check(found.user_id)
-        if isinstance(found.place, StoredRun) and not has_ended(found.run):
-            return await self._holding(ids.session_of(run), lambda _: self._look_up(run))
-        return found
+    async def find(self, run: str, check: Callable[[Found], None], stop: Stopping | None = None) -> Found | None:
+        """Takes the run's session if it has work and no owner. `check` first sees whose run it is.
+
+        With `stop`, the run is stopped before it can do anything here, so even a suspect may be taken.
+        """
+
+        def stopped(found: Found | None) -> Found | None:
+            if stop and found and not isinstance(found.place, StoredRun):
+                self._stop(*found.place, stop)
+            return found
+
+        async def look_again(_: LiveSession) -> Found | None:
+            return stopped(await self._look_up(run))
+
+        if found := await self._look_up(run):
+            check(found)
+        if found and isinstance(found.place, StoredRun) and not has_ended(found.run):
+            return await self._holding(ids.session_of(run), look_again, stopping=stop is not None)
+        return stopped(found)
 
     async def _look_up(self, run: str) -> Found | None:
         session = self.sessions.get(ids.session_of(run))
@@ -147,14 +157,13 @@ class Host:
         while not viewer.done and (update := viewer.catch_up(stored.last_seq, None)):
             yield update
 
-    async def cancel(self, found: Found, reason: str) -> pb.Run:
+    async def cancel(self, run: str, check: Callable[[Found], None], reason: str) -> pb.Run | None:
         """Returns the run once it has ended."""
-        if not isinstance(found.place, StoredRun):
-            session, live = found.place
-            self._stop(session, live, Stopping(status=pb.RUN_STATUS_CANCELLED, error=reason))
-            async for _ in session.follow(live, pb.Cursor(), pb.DETAIL_OUTCOME):
+        found = await self.find(run, check, Stopping(status=pb.RUN_STATUS_CANCELLED, error=reason))
+        if found and not isinstance(found.place, StoredRun):
+            async for _ in self.updates(found, pb.Cursor(), pb.DETAIL_OUTCOME):
                 pass
-        return found.run
+        return found.run if found else None
 
     async def forestall(self, run: str) -> None:
         """Makes sure that a child which has not started never will."""
@@ -187,6 +196,12 @@ class Host:
                     session.review()
             await asyncio.sleep(0.02)
 
+    def _admit(self, new: NewRun) -> None:
+        """What an accepted run delegates is never refused: it queues."""
+        self._require_open()
+        if not new.accepted.chain:
+            self.admission.admit(new.accepted.user_id)
+
     def _require_open(self) -> None:
         if self.admission.closed:
             raise unavailable("the host is shutting down; try again")
@@ -194,13 +209,18 @@ class Host:
             raise unavailable("the database is not available, so nothing was accepted; try again soon")
 
     async def _holding(
-        self, session_id: str, use: Callable[[LiveSession], Awaitable[T]], *, assigned: bool = False
+        self,
+        session_id: str,
+        use: Callable[[LiveSession], Awaitable[T]],
+        *,
+        assigned: bool = False,
+        stopping: bool = False,
     ) -> T:
         """Runs `use` while this host owns the session. Callers take turns, in the order in which they came."""
 
         async def held() -> T | CoterieError:
             try:
-                async with self._own(session_id, assigned) as session:
+                async with self._own(session_id, assigned, stopping) as session:
                     return await use(session)
             except CoterieError as error:
                 return error
@@ -212,13 +232,13 @@ class Host:
         return result
 
     @asynccontextmanager
-    async def _own(self, session_id: str, assigned: bool) -> AsyncIterator[LiveSession]:
+    async def _own(self, session_id: str, assigned: bool, stopping: bool) -> AsyncIterator[LiveSession]:
         async with self._locks.setdefault(session_id, asyncio.Lock()):
             session = self.sessions.get(session_id)
             if session and (session.closing or session.leaving):
                 await session.wait_closed()
                 session = None
-            session = session or await self._claim(session_id, assigned)
+            session = session or await self._claim(session_id, assigned, stopping)
             session.holders += 1
             try:
                 yield session
@@ -226,7 +246,7 @@ class Host:
                 session.holders -= 1
                 session.review()
 
-    async def _claim(self, session_id: str, assigned: bool) -> LiveSession:
+    async def _claim(self, session_id: str, assigned: bool, stopping: bool) -> LiveSession:
         stored = await self._records.session(session_id)
         assert stored is not None, "callers have seen the session"
         owner = stored.standing.owner
@@ -234,7 +254,9 @@ class Host:
             raise Moved(owner or "")
         if owner is None:
             self._require_open()
-            if (self.isolated and not assigned) or (not self.isolated and strikes.is_suspect(stored.standing.strikes)):
+            if (self.isolated and not assigned) or (
+                not self.isolated and not stopping and strikes.is_suspect(stored.standing.strikes)
+            ):
                 raise Moved("")
         try:
             claimed = await self._records.claim(session_id, stored.epoch, self.id)
@@ -258,7 +280,7 @@ class Host:
             self._doubtful.remove(session)
 
     def _turn(self, session: LiveSession, live: LiveRun) -> Turn:
-        return Turn(self._equipment, session, live, Seat(self.admission, session.user_id))
+        return Turn(self._equipment, session, live, Seat(self.admission, live.state.user_id))
 
     def _drive(self, session: LiveSession) -> None:
         if session.driver is None and session.state.runs:
@@ -275,12 +297,7 @@ class Host:
                 del self._turns[session.id]
 
     def _stop(self, session: LiveSession, live: LiveRun, stopping: Stopping) -> None:
-        state = live.state
-        if state.ended or state.stopping:
-            return
-        session.record(state.id, stopping=stopping)
-        if live.scope:
-            if not live.scope.expired():
-                live.scope.reschedule(0)
-        elif not state.started:
+        session.stop(live, stopping)
+        # One that is waiting its turn in the inbox has no loop to end it.
+        if not (live.scope or live.state.started or live.state.ended):
             loop.end(self._turn(session, live))

@@ -7,12 +7,15 @@ from contextlib import suppress
 from coterie import access, names
 from coterie.access import Action
 from coterie.internal.v1 import journal_pb2 as pb
+from coterie.internal.v1.changes_pb2 import Notes
+from coterie.rpc.calling import patiently
 from coterie.v1.runs_pb2 import RUN_STATUS_COMPLETED, RUN_STATUS_FAILED, RunStatus
 from coterie_runner import calls, prices
 from coterie_runner.asking import BYTES_PER_TOKEN, Overflow, ask
 from coterie_runner.compaction import compact
+from coterie_runner.emergency import wait_out_stop
 from coterie_runner.providers.interface import ModelError, Request
-from coterie_runner.turn import RunFailed, Turn, patiently
+from coterie_runner.turn import RunFailed, Turn
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +28,13 @@ _WINDOW_SHARE = 0.8
 async def run_turn(turn: Turn) -> None:
     """Takes a run to its end, whatever that is."""
     state, live = turn.state, turn.live
-    error = ""
+    error, marks = "", {}
     try:
         if not state.stopping:
             async with asyncio.timeout(None) as live.scope:
                 await _work(turn)
     except RunFailed as failure:
-        error = str(failure)
+        error, marks = str(failure), failure.marks
     except Exception as failure:
         if isinstance(failure, TimeoutError) and live.scope and live.scope.expired():
             error = f"the run reached its time limit of {turn.agent.spec.max_seconds} s; `max_seconds` sets it"
@@ -42,7 +45,7 @@ async def run_turn(turn: Turn) -> None:
         live.scope = None
         turn.seat.release()
     if error and not state.stopping:
-        turn.record(stopping=pb.Stopping(status=RUN_STATUS_FAILED, error=error))
+        turn.record(stopping=pb.Stopping(status=RUN_STATUS_FAILED, error=error, **marks))
     if state.open_calls():
         await turn.session.durable()
         await calls.stop_calls(turn)
@@ -61,16 +64,15 @@ def end(turn: Turn) -> None:
 
 
 async def _work(turn: Turn) -> None:
-    state, live = turn.state, turn.live
+    state = turn.state
     resumed = bool(state.open_calls())
     if not state.waiting:
         await turn.seat.hold(first=state.started or bool(state.chain))
     if not state.started:
         turn.record(started=pb.Started())
-    live.start_clock()
-    if live.scope and not state.stopping:
-        live.scope.reschedule(asyncio.get_running_loop().time() + turn.agent.spec.max_seconds - live.elapsed)
+    turn.keep_time()
     while not _has_answered(turn):
+        await wait_out_stop(turn)
         if not state.waiting:
             await turn.seat.hold()
         # Nothing is sent to a model or run as a tool before all that led to it is stored.
@@ -81,7 +83,10 @@ async def _work(turn: Turn) -> None:
         else:
             reply = await _ask_model(turn)
             calls.name_calls(reply, turn.session.state.messages)
+            reply.personal_data = bool(turn.notes and turn.notes.personal)
             turn.record(reply=reply)
+            for warning in dict.fromkeys(w for w in turn.warnings if w not in state.run.warnings):
+                turn.record(notice=pb.Notice(text=warning, warning=True))
 
 
 def _has_answered(turn: Turn) -> bool:
@@ -98,7 +103,7 @@ def _has_answered(turn: Turn) -> bool:
         return True
     elif state.pauses > _MOST_PAUSES:
         failure = f"the model paused {state.pauses} times in a row without finishing"
-    elif state.steps >= spec.max_steps and not state.children:
+    elif state.steps >= spec.max_steps and not (state.children or state.asked):
         failure = f"the run reached its limit of {spec.max_steps} steps; `max_steps` sets it"
     else:
         return False
@@ -108,10 +113,12 @@ def _has_answered(turn: Turn) -> bool:
 
 async def _ask_model(turn: Turn) -> pb.Reply:
     conversation = turn.session.state
-    if not (allowed := access.decide(turn.user, turn.agent, Action.CHAT)):
+    if not (allowed := access.decide(turn.who, turn.agent, Action.CHAT)):
         raise RunFailed(allowed.reason)
     prompt = await patiently(lambda: turn.equipment.prompts.of(turn.agent))
-    instructions, tools = turn.session.header.instructions, calls.offers(turn)
+    turn.notes = turn.notes or await patiently(lambda: _notes(turn))
+    instructions = "\n\n".join(filter(None, (turn.notes.text, turn.session.header.instructions)))
+    tools = calls.offers(turn)
     room = _window_bytes(turn) - len(prompt) - len(instructions)
     # If the prompt alone seems to fill the window, the window is unknown: the provider will say.
     if conversation.size > room > 0 and not turn.compaction_is_futile:
@@ -125,6 +132,15 @@ async def _ask_model(turn: Turn) -> pb.Reply:
             if not await compact(turn, int(conversation.size * _WINDOW_SHARE)):
                 break
     return await ask(turn, Request(prompt, instructions, conversation.messages, tools), shown=True, can_shrink=False)
+
+
+async def _notes(turn: Turn) -> Notes:
+    """Read once for each run, so that its prompt stays the same from step to step."""
+    taker, run = turn.equipment.workspace.notes, turn.state.run
+    notes = await taker.of(turn.who, turn.agent, onboards=not turn.state.chain)
+    if notes.HasField("new_setup") and not run.test:
+        await taker.keep_setup(turn.agent, notes.new_setup)
+    return notes
 
 
 def _window_bytes(turn: Turn) -> int:

@@ -1,10 +1,9 @@
 """The system prompt. It is the same for all of an agent's sessions, so that providers can cache it."""
 
-from html import escape
-
 from async_lru import alru_cache
 
 from coterie import paths
+from coterie.fences import context_block
 from coterie.storage.blobs import Blobs
 from coterie.v1.agents_pb2 import Agent
 
@@ -24,7 +23,5 @@ class Prompts:
         manifest = await self._blobs.manifest(files_digest)
         files = [file for path, file in manifest.items() if path.startswith(paths.CONTEXT)]
         contents = await self._blobs.whole({file.digest for file in files})
-        texts = ((f.path, contents[f.digest].decode("utf-8-sig").replace("\r\n", "\n").strip("\n")) for f in files)
-        return "".join(
-            f'\n\n<context path="{escape(path)}">\n{text}\n</context>' for path, text in texts if text.strip()
-        )
+        blocks = (context_block(file.path, contents[file.digest]) for file in files)
+        return "".join(f"\n\n{block}" for block in blocks if block)

@@ -1,15 +1,15 @@
 """Sessions, journals and runs in SQL. Every append is fenced by the session's epoch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, case, false, or_, select, tuple_, update
+from sqlalchemy import ColumnElement, Connection, bindparam, case, false, or_, select, true, update
 
 from coterie import ids
-from coterie.errors import invalid
 from coterie.internal.v1.journal_pb2 import Entry, SessionHeader
 from coterie.storage.database import Database, in_lists, starts_with
+from coterie.storage.listing import newest
 from coterie.storage.schema import entries, is_active, runs, sessions
 from coterie.v1.runs_pb2 import Run, Session
 
@@ -85,14 +85,15 @@ def session_row(header: SessionHeader, delegated: bool, standing: Standing) -> R
         "agent": session.agent,
         "delegated": delegated,
         "created_at": session.created_at.ToMicroseconds(),
-        "header": header.SerializeToString(),
+        "shared": session.shared_with == [session.agent],
+        "data": header.SerializeToString(),
         "epoch": 1,
     }
 
 
 def _stored_session(row: Any) -> StoredSession:
     standing = Standing(row.owner, row.active, row.working, row.strikes, row.start_seq)
-    return StoredSession(SessionHeader.FromString(row.header), row.delegated, row.epoch, standing)
+    return StoredSession(SessionHeader.FromString(row.data), row.delegated, row.epoch, standing)
 
 
 def _entries(connection: Connection, session: str, *where: ColumnElement[bool]) -> list[Entry]:
@@ -111,7 +112,9 @@ class Records:
             index_elements=[runs.c.id], set_={"data": put_run.excluded.data, "last_seq": put_run.excluded.last_seq}
         )
 
-    async def commit(self, host: str, appends: Sequence[Append]) -> set[str]:
+    async def commit(
+        self, host: str, appends: Sequence[Append], also: Callable[[Connection], None] | None = None
+    ) -> set[str]:
         """Commits the appends of many sessions together. Returns the sessions that `host` no longer owns."""
 
         def change(connection: Connection) -> set[str]:
@@ -125,6 +128,8 @@ class Records:
             ):
                 if rows:
                     connection.execute(statement, rows)
+            if also:
+                also(connection)
             return {append.session for append in appends} - {append.session for append in owned}
 
         return await self.database.write(change)
@@ -172,31 +177,26 @@ class Records:
         where = (entries.c.seq.between(stored.first_seq, stored.last_seq), entries.c.run_id == run)
         return await self.database.read(lambda connection: _entries(connection, ids.session_of(run), *where))
 
-    async def _newest(
-        self, table: Table, data: str, after: str, limit: int, *where: ColumnElement[bool]
-    ) -> list[tuple[str, bytes]]:
-        """(page token, data), newest first."""
-        order = (table.c.created_at, table.c.id)
-        query = select(*order, table.c[data]).where(*where).order_by(*(c.desc() for c in order)).limit(limit)
-        if after:
-            time, _, last = after.partition("/")
-            if not (time.isdecimal() and len(time) < 19 and last.isprintable()):
-                raise invalid("the page token is not one that this list gave")
-            query = query.where(tuple_(*order) < (int(time), last))
-        rows = await self.database.read(lambda connection: connection.execute(query).all())
-        return [(f"{created_at}/{row_id}", value) for created_at, row_id, value in rows]
+    async def list_runs(self, user_id: str, agent: str, after: str, limit: int, *shared: str) -> list[tuple[str, Run]]:
+        """A person's own runs, and the shared history of the agents in `shared`."""
+        own = [runs.c.user_id == user_id, *[runs.c.agent == agent] * bool(agent)]
+        others = ([runs.c.shared == true(), runs.c.agent == name] for name in shared)
+        return await newest(self.database, runs, Run, after, limit, own, *others)
 
-    async def list_runs(self, user_id: str, agent: str, session: str, after: str, limit: int) -> list[tuple[str, Run]]:
-        """With a session, the caller has checked whose it is."""
-        where = [starts_with(runs.c.id, session + "-") if session else runs.c.user_id == user_id]
-        rows = await self._newest(runs, "data", after, limit, *where, *([runs.c.agent == agent] if agent else []))
-        return [(token, Run.FromString(data)) for token, data in rows]
+    async def runs_in(self, session: str, after: str, limit: int) -> list[tuple[str, Run]]:
+        return await newest(self.database, runs, Run, after, limit, [starts_with(runs.c.id, session + "-")])
 
-    async def list_sessions(self, user_id: str, agent: str, after: str, limit: int) -> list[tuple[str, Session]]:
-        where = [sessions.c.user_id == user_id, sessions.c.delegated == false()]
-        where += [sessions.c.agent == agent] if agent else []
-        rows = await self._newest(sessions, "header", after, limit, *where)
-        return [(token, SessionHeader.FromString(data).session) for token, data in rows]
+    async def list_sessions(
+        self, user_id: str, agent: str, after: str, limit: int, *shared: str
+    ) -> list[tuple[str, Session]]:
+        own = [
+            sessions.c.user_id == user_id,
+            sessions.c.delegated == false(),
+            *[sessions.c.agent == agent] * bool(agent),
+        ]
+        others = ([sessions.c.shared == true(), sessions.c.agent == name] for name in shared)
+        rows = await newest(self.database, sessions, SessionHeader, after, limit, own, *others)
+        return [(token, header.session) for token, header in rows]
 
     async def owners(self) -> set[str | None]:
         """The hosts that own sessions. None is among them if there are orphans."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from coterie.background import Signal
 from coterie.errors import CoterieError, unavailable
-from coterie.internal.v1.journal_pb2 import Entry, SessionHeader
+from coterie.internal.v1.journal_pb2 import Entry, SessionHeader, Stopping
 from coterie.v1.runs_pb2 import RUN_STATUS_RUNNING, Cursor, Detail, Update, Usage
 from coterie_runner.beat import BEAT_SECONDS, until_next_beat
 from coterie_runner.records import Append, Row, Standing, StoredSession, session_row
@@ -33,8 +33,8 @@ class LiveRun:
         self._next_wake = 0.0
         self._wake_is_due = False
 
-    def start_clock(self) -> None:
-        self._since = time.monotonic()
+    def set_clock(self, *, running: bool) -> None:
+        self._worked, self._since = self.elapsed, time.monotonic() if running else None
 
     @property
     def elapsed(self) -> float:
@@ -65,7 +65,6 @@ class LiveSession:
         """With an empty state at epoch 1, the first commit creates the session."""
         self.header: SessionHeader = stored.header
         self.id = stored.header.session.id
-        self.user_id = stored.header.user_id
         self.delegated = stored.delegated
         self.state = state
         self.committed = state.seq
@@ -80,7 +79,7 @@ class LiveSession:
         # The commit that gives it up is under way.
         self.closing = False
         self.closed = False
-        self._epoch = stored.epoch
+        self.epoch = stored.epoch
         self._owner = stored.standing.owner
         self._standing = stored.standing
         self._exists = stored.epoch > 1
@@ -108,6 +107,13 @@ class LiveSession:
         self._pending.append((entry, live))
         self._on_dirty(self)
         return live
+
+    def stop(self, live: LiveRun, stopping: Stopping) -> None:
+        """Has the loop end a run without an answer."""
+        if not (live.state.ended or live.state.stopping):
+            self.record(live.state.id, stopping=stopping)
+            if live.scope and not live.scope.expired():
+                live.scope.reschedule(0)
 
     async def durable(self) -> None:
         """Waits until everything recorded so far has committed."""
@@ -147,16 +153,17 @@ class LiveSession:
             create = session_row(self.header, self.delegated, self._standing)
         changed, self._standing, self._exists = standing != self._standing, standing, True
         entries = [
-            {"session_id": self.id, "seq": e.seq, "epoch": self._epoch, "run_id": e.run, "data": e.SerializeToString()}
+            {"session_id": self.id, "seq": e.seq, "epoch": self.epoch, "run_id": e.run, "data": e.SerializeToString()}
             for e, _ in self._in_flight
         ]
         runs = [self._run_row(live.state) for live in dict.fromkeys(live for _, live in self._in_flight)]
-        return Append(self.id, self._epoch, create, entries, runs, standing if changed else None)
+        return Append(self.id, self.epoch, create, entries, runs, standing if changed else None)
 
     def _run_row(self, state: RunState) -> Row:
         return {
             "id": state.id,
-            "user_id": self.user_id,
+            "user_id": state.user_id,
+            "shared": state.run.shared_with == [state.run.agent],
             "agent": state.run.agent,
             "created_at": state.entries[0].time,
             "first_seq": state.entries[0].seq,

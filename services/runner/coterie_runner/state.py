@@ -3,11 +3,24 @@
 from collections.abc import Iterable
 
 from coterie.internal.v1 import journal_pb2 as pb
+from coterie.internal.v1.changes_pb2 import StoredProposal
 from coterie.internal.v1.journal_pb2 import Entry, Message, Reply
 from coterie.v1 import runs_pb2
+from coterie.v1.proposals_pb2 import PROPOSAL_STATUS_APPLIED, Proposal
 from coterie.v1.runs_pb2 import Run, ToolCall, ToolResult, Usage
 
 OUTCOME_UNKNOWN = "This call was interrupted after it had started, so its outcome is unknown."
+
+
+_LISTED_PROPOSALS = 100
+_TOO_LONG = "(The person sent a message that was too long for you to read.)"
+# About what a model charges for an image, in bytes of text.
+_IMAGE_WEIGHT = 5000
+
+
+def weight(message: Message) -> int:
+    """How much of a context window a message takes, in bytes of text."""
+    return len(message.user) + _IMAGE_WEIGHT * len(message.images) if message.images else message.ByteSize()
 
 
 def text_of(reply: Reply) -> str:
@@ -40,7 +53,9 @@ class RunState:
         self.run = Run()
         self.run.CopyFrom(accepted.accepted.run)
         self.id = self.run.id
+        self.accepted = accepted.accepted
         self.chain = accepted.accepted.chain
+        self.user_id = accepted.accepted.user_id
         self.entries: list[Entry] = []
         self.started = False
         self.steps = 0
@@ -49,7 +64,14 @@ class RunState:
         # The calls of the last reply, until all have their results.
         self.calls: list[ToolCall] = []
         self.results: dict[str, ToolResult] = {}
-        self.children: dict[str, str] = {}
+        self.children: dict[str, pb.Delegated] = {}
+        # The proposal of each call that has asked for approval, and the calls that got it.
+        self.asked: dict[str, str] = {}
+        self.approved: set[str] = set()
+        # By path, the edits that this run has staged.
+        self.staged: dict[str, StoredProposal] = {}
+        # An emergency stop holds it.
+        self.held = False
         self.stopping: pb.Stopping | None = None
 
     @property
@@ -62,6 +84,29 @@ class RunState:
 
     def open_calls(self) -> list[ToolCall]:
         return [call for call in self.calls if call.id not in self.results]
+
+    def is_blocked(self, call: ToolCall) -> bool:
+        return call.id in self.children or (call.id in self.asked and call.id not in self.approved)
+
+    @property
+    def allowance(self) -> int:
+        """The tokens that are neither used nor with a child."""
+        usage = self.run.tree_usage
+        lent = sum(child.allowance for call, child in self.children.items() if call not in self.results)
+        return self.accepted.allowance - usage.input_tokens - usage.output_tokens - lent
+
+    def note(self, proposals: Iterable[Proposal]) -> None:
+        room = max(_LISTED_PROPOSALS - len(self.run.proposals), 0)
+        self.run.proposals.extend(list(proposals)[:room])
+
+    def stage(self, stored: StoredProposal) -> None:
+        replaced = set(stored.replaces)
+        self.staged = {path: p for path, p in self.staged.items() if p.proposal.id not in replaced}
+        for index in reversed([i for i, proposal in enumerate(self.run.proposals) if proposal.id in replaced]):
+            del self.run.proposals[index]
+        if stored.proposal.status != PROPOSAL_STATUS_APPLIED:
+            self.staged |= {edit.new.path: stored for edit in stored.edits}
+        self.note([stored.proposal] if stored.edits or stored.proposal.diff else [])
 
     def spend(self, usage: Usage) -> None:
         add_usage(self.run.usage, usage)
@@ -78,6 +123,8 @@ class SessionState:
         # The index in `messages` of the input of the run that is under way.
         self.input_at = 0
         self.size = 0
+        # Personal files, context or memory have been shown to the model.
+        self.personal_data = False
         # The runs that have not ended, in the order in which they will be answered.
         self.runs: dict[str, RunState] = {}
         for entry in entries:
@@ -95,32 +142,41 @@ class SessionState:
             case "started":
                 state.started, state.run.status = True, runs_pb2.RUN_STATUS_RUNNING
                 self.input_at = len(self.messages)
-                self._say(Message(user=state.run.input))
+                self._say(Message(user=state.run.input + state.accepted.attached, images=state.accepted.images))
+                self.personal_data |= state.run.saw_personal_data
             case "reply":
                 self._replied(state, entry.reply)
-            case "child":
-                state.children[entry.child.call_id] = entry.child.run
-                state.run.children.append(entry.child.run)
-                self._review_calls(state)
+            case "delegated":
+                state.children[entry.delegated.child.call_id] = entry.delegated
+                state.run.children.append(entry.delegated.child.run)
+            case "asked":
+                state.asked[entry.asked.call_id] = entry.asked.proposal.id
+                proposal = entry.asked.proposal
+                state.note([Proposal(id=proposal.id, agent=proposal.agent, path=proposal.path, kind=proposal.kind)])
+            case "approved":
+                state.approved.add(entry.approved.call_id)
             case "tool_done":
-                state.results[entry.tool_done.result.call_id] = entry.tool_done.result
-                if entry.tool_done.HasField("child_usage"):
-                    add_usage(state.run.tree_usage, entry.tool_done.child_usage)
-                self._review_calls(state)
+                self._answered(state, entry.tool_done)
+            case "notice":
+                state.run.warnings.extend([entry.notice.text] * entry.notice.warning)
+                state.held = entry.notice.held if entry.notice.HasField("held") else state.held
             case "checkpoint":
                 self.messages, self.input_at = list(entry.checkpoint.messages), entry.checkpoint.input_at
-                self.size, self.start_seq = entry.checkpoint.ByteSize(), state.entries[0].seq
+                self.size, self.start_seq = sum(map(weight, self.messages)), state.entries[0].seq
+                self.personal_data |= entry.checkpoint.personal_data
             case "stopping":
                 state.stopping = entry.stopping
             case "ended":
                 self._ended(state, entry)
+        if kind in ("delegated", "asked", "approved", "tool_done", "notice"):
+            self._review_calls(state)
         if kind in ("reply", "checkpoint", "notice", "ended") and (body := getattr(entry, kind)).HasField("usage"):
             state.spend(body.usage)
         return state
 
     def _say(self, message: Message) -> None:
         self.messages.append(message)
-        self.size += message.ByteSize()
+        self.size += weight(message)
 
     def _replied(self, state: RunState, reply: Reply) -> None:
         continued = state.reply is not None and state.reply.stop == pb.STOP_PAUSE
@@ -129,11 +185,21 @@ class SessionState:
         state.steps += 1
         state.pauses = state.pauses + 1 if reply.stop == pb.STOP_PAUSE else 0
         state.reply, state.calls = reply, calls_of(reply)
+        self.personal_data |= reply.personal_data
         self._say(Message(reply=reply))
+
+    def _answered(self, state: RunState, done: pb.ToolDone) -> None:
+        state.results[done.result.call_id] = done.result
+        self.personal_data |= done.personal_data
+        if done.HasField("child_usage"):
+            add_usage(state.run.tree_usage, done.child_usage)
+        if done.HasField("proposal"):
+            state.stage(done.proposal)
+        state.note(done.child_proposals)
 
     def _review_calls(self, state: RunState) -> None:
         unanswered = state.open_calls()
-        waits = bool(unanswered) and all(call.id in state.children for call in unanswered)
+        waits = state.held or (bool(unanswered) and all(map(state.is_blocked, unanswered)))
         state.run.status = runs_pb2.RUN_STATUS_WAITING if waits else runs_pb2.RUN_STATUS_RUNNING
         if not unanswered:
             self._close_calls(state)
@@ -143,7 +209,7 @@ class SessionState:
         for call in state.calls:
             unknown = ToolResult(call_id=call.id, name=call.name, text=OUTCOME_UNKNOWN, is_error=True)
             self._say(Message(result=state.results.get(call.id, unknown)))
-        state.calls, state.results, state.children = [], {}, {}
+        state.calls, state.results, state.children, state.asked, state.approved = [], {}, {}, {}, set()
 
     def _ended(self, state: RunState, entry: Entry) -> None:
         ended, run = entry.ended, state.run
@@ -153,7 +219,11 @@ class SessionState:
             self._say(Message(reply=Reply(parts=[pb.Part(text=ended.partial)], stop=pb.STOP_DONE)))
         if ended.error:
             run.error = ended.error
-        run.status = ended.status
+        if state.stopping and state.stopping.too_long and state.reply is None:
+            self.messages[self.input_at] = Message(user=_TOO_LONG)
+            self.size = sum(map(weight, self.messages))
+        run.status, run.over_budget = ended.status, bool(state.stopping and state.stopping.over_budget)
+        run.saw_personal_data = state.started and self.personal_data
         run.truncated = not ended.error and state.reply is not None and state.reply.stop == pb.STOP_LENGTH
         run.ended_at.FromMicroseconds(entry.time)
         del self.runs[state.id]

@@ -67,6 +67,8 @@ class Supervisor:
         self._statuses: dict[str, HostStatus] = {}
         self._offered: dict[Orphan, float] = {}
         self._isolation_needed_until = 0.0
+        # When the isolated host got its last group, and whether that must stay alone.
+        self._last_group = (0.0, False)
         self._sweep_now = asyncio.Event()
 
     async def run(self) -> None:
@@ -218,10 +220,16 @@ class Supervisor:
             return
         link = self._router.link(host)
         with translated():
-            if (await link.host.Ping(PingRequest(), metadata=self._credentials, timeout=_PING_SECONDS)).status.running:
-                return
+            status = (await link.host.Ping(PingRequest(), metadata=self._credentials, timeout=_PING_SECONDS)).status
         fewest = min(orphan.strikes for orphan in suspects)
-        group = [orphan for orphan in suspects if orphan.strikes == fewest][: strikes.group_size(fewest)]
-        if len(group) == 1 and fewest < strikes.ALONE:
+        peers = [orphan for orphan in suspects if orphan.strikes == fewest]
+        group = peers[: strikes.group_size(fewest, len(peers))]
+        since, alone = self._last_group
+        if status.running and (
+            alone or fewest >= strikes.ALONE or time.monotonic() - since < strikes.PROBATION_SECONDS
+        ):
+            return
+        if len(suspects) == 1 and not status.running and fewest < strikes.ALONE:
             await self._records.raise_strikes(group[0], strikes.ALONE)
+        self._last_group = (time.monotonic(), fewest >= strikes.ALONE)
         await self._assign(link, AdoptRequest(sessions=[orphan.id for orphan in group]))

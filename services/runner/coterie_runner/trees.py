@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 
+from coterie.errors import Code, CoterieError
 from coterie.rpc.routing import finished
 from coterie.v1.runs_pb2 import Cursor, Update
 
@@ -40,7 +41,9 @@ async def with_descendants(top: Updates, watch: Watch, cursor: Cursor, running: 
                         children[last.child.call_id] = last.child.run
                         follow(last.child.run)
         except Exception as error:
-            await merged.put(error)
+            # The reader of a shared run may have no role on an agent that it delegated to.
+            if not (run and isinstance(error, CoterieError) and error.code is Code.NOT_FOUND):
+                await merged.put(error)
 
     follow("", top)
     for child in running:

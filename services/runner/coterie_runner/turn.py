@@ -1,36 +1,30 @@
 """What the loop and the tools have at hand while they work on one run."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from functools import cached_property
+from typing import Any
 
+from coterie import access, ids
+from coterie.access import AsAgent, Principal
 from coterie.directory import Directory
-from coterie.errors import Code, CoterieError
+from coterie.internal.v1.changes_pb2 import Notes
 from coterie.internal.v1.journal_pb2 import Notice
-from coterie.rpc.calling import back_off
+from coterie.storage.audit import AuditLog
+from coterie.tool_rights import TOOL_RIGHTS
 from coterie.v1.agents_pb2 import Agent
-from coterie.v1.files_pb2 import File
 from coterie.v1.people_pb2 import User
-from coterie.v1.runs_pb2 import Usage
+from coterie.v1.runs_pb2 import ToolCall, Usage
 from coterie_runner.admission import Seat
+from coterie_runner.decisions import Decisions
 from coterie_runner.delegator import Delegator
 from coterie_runner.endpoints import Endpoints
+from coterie_runner.ledger import Ledger
 from coterie_runner.metrics import HostMetrics
 from coterie_runner.pauses import Pauses
 from coterie_runner.prompt import Prompts
 from coterie_runner.session import LiveRun, LiveSession
-
-T = TypeVar("T")
-
-
-class Workspace(Protocol):
-    """The workspace service, which the wiring hands to each host as an object. It checks rights itself."""
-
-    async def find(self, user: User, agent: Agent, path: str) -> File: ...
-
-    async def below(self, user: User, agent: Agent, path: str, after: str, limit: int) -> list[File]: ...
-
-    async def read(self, file: File, start: int, length: int) -> bytes: ...
+from coterie_runner.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -44,10 +38,17 @@ class Equipment:
     workspace: Workspace
     delegator: Delegator
     metrics: HostMetrics
+    ledger: Ledger
+    decisions: Decisions
+    audit: AuditLog
 
 
 class RunFailed(Exception):
-    """Ends the run. The message is its error."""
+    """Ends the run. The message is its error, and `marks` are further fields of Stopping."""
+
+    def __init__(self, message: str, **marks: Any) -> None:
+        super().__init__(message)
+        self.marks = marks
 
 
 class Turn:
@@ -57,35 +58,52 @@ class Turn:
         self.live = live
         self.state = live.state
         self.seat = seat
+        self.notes: Notes | None = None
+        # Not yet recorded.
+        self.warnings: list[str] = []
         self.compaction_is_futile = False
 
     # The person and the agent are looked up at each use, so that a change bites in the middle of a run.
     @property
     def user(self) -> User:
-        return self.equipment.directory.users_by_id[self.session.user_id]
+        return self.equipment.directory.users_by_id[self.state.user_id]
+
+    @property
+    def who(self) -> Principal:
+        return AsAgent(self.user) if self.state.run.as_agent else self.user
 
     @property
     def agent(self) -> Agent:
         return self.equipment.directory.agents[self.state.run.agent]
 
+    @cached_property
+    def writing(self) -> asyncio.Lock:
+        """Calls that change things take turns, in their order, so that each builds on the one before."""
+        return asyncio.Lock()
+
+    def require_tool(self, name: str) -> None:
+        access.decide_tool(self.agent, *TOOL_RIGHTS[name]).require()
+
+    def effect_id(self, call: ToolCall) -> str:
+        """The same on every host that runs the call, so that its effect happens once."""
+        return ids.derived(self.state.id, str(self.state.steps), call.id)
+
     def record(self, **kind: Any) -> None:
+        was_waiting = self.state.waiting
         self.session.record(self.state.id, **kind)
-        if self.state.waiting:
+        if self.state.waiting != was_waiting:
+            self.keep_time()
+
+    def keep_time(self) -> None:
+        """A run that waits holds no seat, and its time limit stands still."""
+        live, waiting = self.live, self.state.waiting
+        live.set_clock(running=not waiting)
+        if waiting:
             self.seat.release()
+        if live.scope and not self.state.stopping and not live.scope.expired():
+            left = self.agent.spec.max_seconds - live.elapsed
+            live.scope.reschedule(None if waiting else asyncio.get_running_loop().time() + left)
 
     async def notice(self, text: str, usage: Usage | None = None) -> None:
         self.record(notice=Notice(text=text, usage=usage))
         await self.session.durable()
-
-
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a call until the store or service behind it is back. The run's time limit bounds the wait."""
-    failures = 0
-    while True:
-        try:
-            return await attempt()
-        except CoterieError as error:
-            if error.code is not Code.UNAVAILABLE:
-                raise
-        await back_off(failures)
-        failures += 1

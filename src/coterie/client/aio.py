@@ -26,14 +26,16 @@ class _Http:
 
     @cached_property
     def session(self) -> aiohttp.ClientSession:
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
-        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
     @asynccontextmanager
     async def _post(self, path: str, content_type: str, body: Body) -> AsyncIterator[aiohttp.ClientResponse]:
         url, headers = self._login.url, self._login.headers(content_type)
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=connect.patience(path))
         try:
-            async with self.session.post(url + path, data=body, headers=headers, allow_redirects=False) as response:
+            async with self.session.post(
+                url + path, data=body, headers=headers, timeout=timeout, allow_redirects=False
+            ) as response:
                 if response.status != 200 or response.content_type != content_type:
                     raise connect.refusal(
                         url, response.status, await response.read(), response.headers.get("Retry-After")
@@ -75,7 +77,11 @@ class AsyncClient:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self.login = resolve(url, token)
         self._http = _Http(self.login)
+        self.access = services.AsyncAccessService(self._http)
         self.agents = services.AsyncAgentService(self._http)
+        self.budgets = services.AsyncBudgetService(self._http)
+        self.memory = services.AsyncMemoryService(self._http)
+        self.proposals = services.AsyncProposalService(self._http)
         self.files = services.AsyncFileService(self._http)
         self.organization = services.AsyncOrganizationService(self._http)
         self.people = services.AsyncPeopleService(self._http)

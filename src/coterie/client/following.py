@@ -23,6 +23,8 @@ class Follower:
         self._failing_since: float | None = None
 
     def take(self, update: Update) -> list[RunEvent]:
+        if not update.events:  # A heartbeat.
+            return []
         self._patience, self._failing_since = _RECONNECT_SECONDS, None
         request = self.request
         run = request.id if isinstance(request, WatchRunRequest) else update.events[0].accepted.id

@@ -42,7 +42,6 @@ class _Http:
         kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
         connection = kind(self._address.netloc, timeout=_CONNECT_SECONDS)
         connection.connect()
-        connection.sock.settimeout(None)
         return connection
 
     @contextmanager
@@ -51,6 +50,7 @@ class _Http:
         connection = None
         try:
             connection = self._connection()
+            connection.sock.settimeout(connect.patience(path))
             connection.request("POST", self._address.path + path, body, self._login.headers(content_type))
             response = connection.getresponse()
             if response.status != 200 or response.getheader("Content-Type") != content_type:
@@ -102,7 +102,11 @@ class Client:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self.login = resolve(url, token)
         self._http = _Http(self.login)
+        self.access = services.AccessService(self._http)
         self.agents = services.AgentService(self._http)
+        self.budgets = services.BudgetService(self._http)
+        self.memory = services.MemoryService(self._http)
+        self.proposals = services.ProposalService(self._http)
         self.files = services.FileService(self._http)
         self.organization = services.OrganizationService(self._http)
         self.people = services.PeopleService(self._http)

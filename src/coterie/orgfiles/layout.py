@@ -1,12 +1,12 @@
 """The names in an organization's folder, and how its entries are listed and opened."""
 
 import os
-import re
 import unicodedata
 from io import BufferedReader
 
 from coterie.names import canonical
 from coterie.orgfiles.problems import Report
+from coterie.paths import LITTER
 
 ORG_FILE = "org.yaml"
 AGENTS = "agents"
@@ -15,11 +15,6 @@ AREAS = ("config", "knowledge", "workspace")
 
 Entry = os.DirEntry[str]
 
-_LITTER = re.compile(
-    r"\.ds_store|thumbs\.db|desktop\.ini|__macosx|\.git|\.gitkeep|\.gitignore|\.gitattributes"
-    r"|.*~|\._.*|\.#.*|#.*#|~\$.*|\.~lock\..*|\..*\.sw[op]|.*:zone\.identifier",
-    re.IGNORECASE,
-)
 _AT_ROOT = {ORG_FILE: ORG_FILE, "org.yml": ORG_FILE, AGENTS: AGENTS}
 _IN_AGENT = {name.lower(): name for name in (AGENT_FILE, *AREAS)}
 _IN_CONFIG = {name: name for name in ("context", "user-setup.md")}
@@ -44,7 +39,7 @@ def listing(folder: str, parents: tuple[str, ...], report: Report) -> dict[str, 
     """A folder's entries in the order of their standard names, without litter. None if it cannot be read."""
     try:
         with os.scandir(folder) as scan:
-            found = [(standard(parents, each.name), each) for each in scan if not _LITTER.fullmatch(each.name)]
+            found = [(standard(parents, each.name), each) for each in scan if not LITTER.fullmatch(each.name)]
     except OSError as error:
         report.unreadable(folder, error)
         return None

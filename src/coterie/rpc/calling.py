@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import grpc
 
@@ -11,6 +12,7 @@ from coterie import limits
 from coterie.errors import Code, CoterieError, unavailable
 from coterie.tls import TlsFiles
 
+T = TypeVar("T")
 Metadata = tuple[tuple[str, str], ...]
 
 # Services are dialled by address, and hosts come and go, so every certificate carries this one name.
@@ -97,3 +99,16 @@ def translated() -> Iterator[None]:
 async def back_off(failures: int) -> None:
     """A short, jittered wait between tries of an internal call."""
     await asyncio.sleep(min(0.05 * 2 ** min(failures, 8), 0.6) * random.uniform(0.5, 1))
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a call until the store or service behind it is back."""
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except CoterieError as error:
+            if error.code is not Code.UNAVAILABLE:
+                raise
+        await back_off(failures)
+        failures += 1

@@ -6,7 +6,7 @@ A method of a public service takes (request, caller); one of an internal service
 import hmac
 import logging
 from collections.abc import AsyncGenerator, Callable, Collection
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,19 +17,19 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from coterie import access
 from coterie.directory import Directory
-from coterie.errors import Code, CoterieError, denied, invalid
+from coterie.errors import Code, CoterieError, Refusal, denied, invalid
 from coterie.internal.v1 import multiplex_pb2
 from coterie.rpc.calling import OURS, OWNER, RETRY_AFTER, SHARED_OPTIONS, Moved, error_of, token_of
 from coterie.rpc.multiplex import MultiplexService
+from coterie.rpc.rules import RULES, Rule
 from coterie.tls import TlsFiles
 from coterie.v1.people_pb2 import User
 
 log = logging.getLogger(__name__)
 
 PUBLIC_PACKAGE = "coterie.v1"
-# These carry their credential in the request.
-WITHOUT_TOKEN = frozenset({"coterie.v1.PeopleService.RedeemInvite"})
 _MESSAGE_BYTES = 1500
 _OPTIONS = (
     *SHARED_OPTIONS,
@@ -58,6 +58,8 @@ class Server:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._public: list[str] = []
+        self.audit: Callable[[str, str, Refusal], None] | None = None
+        """Is told who was refused which method."""
         self._streams: dict[str, Callable[[bytes, str], AsyncGenerator[bytes, None]]] = {}
         self.add(multiplex_pb2.DESCRIPTOR.services_by_name["MultiplexService"], MultiplexService(self._open))
 
@@ -89,17 +91,29 @@ class Server:
         await self._server.stop(grace)
 
     def _identifier(self, method: MethodDescriptor) -> Callable[[str], tuple[Caller, ...]]:
-        def person(token: str) -> tuple[Caller, ...]:
-            return (Caller(self._directory.authenticate(token), token),)
-
         def service(token: str) -> tuple[Caller, ...]:
             if not hmac.compare_digest(token.encode(), self._service_token):
                 raise denied("only Coterie's own services may make this call")
             return ()
 
-        if method.full_name in WITHOUT_TOKEN:
-            return lambda token: ()
-        return person if method.containing_service.file.package == PUBLIC_PACKAGE else service
+        if method.containing_service.file.package != PUBLIC_PACKAGE:
+            return service
+        rule = RULES[method.full_name]
+
+        def person(token: str) -> tuple[Caller, ...]:
+            user = self._directory.authenticate(token)
+            if rule in (Rule.ADMIN, Rule.BUILDER):
+                (access.require_admin if rule is Rule.ADMIN else access.require_builder)(user, "do this")
+            return (Caller(user, token),)
+
+        return (lambda token: ()) if rule is Rule.OPEN else person
+
+    def _explain(self, method: MethodDescriptor, token: str, cause: Exception) -> CoterieError:
+        if isinstance(cause, Refusal) and self.audit:
+            with suppress(CoterieError):
+                actor = self._directory.authenticate(token).name
+                self.audit(actor, method.name, cause)
+        return _presentable(method, cause)
 
     def _open(self, method: str, token: str, request: bytes) -> AsyncGenerator[bytes, None]:
         if method not in self._streams:
@@ -117,17 +131,22 @@ class Server:
 
         async def responses(request: Any, token: str) -> AsyncGenerator[bytes, None]:
             try:
+                checked = self._directory.revision
                 async with aclosing(begin(request, token)) as messages:
                     async for message in messages:
+                        # A stream ends when its token is revoked.
+                        if checked != self._directory.revision:
+                            checked = self._directory.revision
+                            identify(token)
                         yield message.SerializeToString()
             except Exception as error:
-                raise _presentable(method, error) from None
+                raise self._explain(method, token, error) from None
 
         async def reply(request: Any, context: Context) -> Any:
             try:
                 return (await begin(request, _token(context))).SerializeToString()
             except Exception as error:
-                await _abort(context, _presentable(method, error))
+                await _abort(context, self._explain(method, _token(context), error))
 
         async def stream(request: Any, context: Context) -> None:
             try:

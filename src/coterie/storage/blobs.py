@@ -1,5 +1,6 @@
 """Content stored by its SHA-256. Whoever holds a digest can read it, so callers check rights first."""
 
+import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from typing import Any
@@ -49,6 +50,12 @@ class Blobs:
                     rows, size = [], 0
         if rows:
             await self._store(rows)
+
+    async def add(self, content: bytes | bytearray) -> str:
+        """Stores one content, and returns its digest."""
+        digest = await asyncio.to_thread(digest_of, content) if len(content) > MB else digest_of(content)
+        await self.put({digest: content})
+        return digest
 
     async def _store(self, rows: list[dict[str, Any]]) -> None:
         await self._database.write(lambda connection: connection.execute(self._insert, rows))

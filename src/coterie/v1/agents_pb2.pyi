@@ -308,6 +308,8 @@ class Agent(_message.Message):
     UPDATED_BY_FIELD_NUMBER: _builtins.int
     UPDATED_AT_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    RETIREMENTS_FIELD_NUMBER: _builtins.int
+    DISABLED_AUTOMATIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     revision: _builtins.int
     """Counts from 1."""
@@ -320,10 +322,16 @@ class Agent(_message.Message):
     """The name of the person who made this revision."""
     role: Global___Role.ValueType
     """The caller's role. Set in replies only."""
+    retirements: _builtins.int
+    """How often it was retired. Each time, its memory begins anew."""
     @_builtins.property
     def spec(self) -> Global___AgentSpec: ...
     @_builtins.property
     def updated_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def disabled_automations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Retiring adds all of its automations, and restoring takes none out."""
+
     def __init__(
         self,
         *,
@@ -336,10 +344,12 @@ class Agent(_message.Message):
         updated_by: _builtins.str = ...,
         updated_at: _timestamp_pb2.Timestamp | None = ...,
         role: Global___Role.ValueType = ...,
+        retirements: _builtins.int = ...,
+        disabled_automations: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["creator_id", b"creator_id", "files_digest", b"files_digest", "id", b"id", "retired", b"retired", "revision", b"revision", "role", b"role", "spec", b"spec", "updated_at", b"updated_at", "updated_by", b"updated_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["creator_id", b"creator_id", "disabled_automations", b"disabled_automations", "files_digest", b"files_digest", "id", b"id", "retired", b"retired", "retirements", b"retirements", "revision", b"revision", "role", b"role", "spec", b"spec", "updated_at", b"updated_at", "updated_by", b"updated_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -619,15 +629,19 @@ class RetireAgentRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    DELETE_MEMORY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    delete_memory: _builtins.bool
+    """Without this, an agent that has memory is not retired (FAILED_PRECONDITION)."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        delete_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delete_memory", b"delete_memory", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -123,7 +123,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RetireAgent(self, request, context):
-        """Hides an agent and stops new runs. Its name, files and history stay.
+        """Hides an agent, stops its runs and deletes its own memory. Its name, files and history stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

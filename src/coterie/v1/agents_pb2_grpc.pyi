@@ -45,7 +45,7 @@ class AgentServiceStub:
     ListAgentRevisions: _grpc.UnaryUnaryMultiCallable[_agents_pb2.ListAgentRevisionsRequest, _agents_pb2.ListAgentRevisionsResponse]
     """Newest first. For managers."""
     RetireAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.RetireAgentRequest, _agents_pb2.RetireAgentResponse]
-    """Hides an agent and stops new runs. Its name, files and history stay."""
+    """Hides an agent, stops its runs and deletes its own memory. Its name, files and history stay."""
     RestoreAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.RestoreAgentRequest, _agents_pb2.RestoreAgentResponse]
 
 @_typing.type_check_only
@@ -65,7 +65,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     ListAgentRevisions: _aio.UnaryUnaryMultiCallable[_agents_pb2.ListAgentRevisionsRequest, _agents_pb2.ListAgentRevisionsResponse]  # type: ignore[assignment]
     """Newest first. For managers."""
     RetireAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.RetireAgentRequest, _agents_pb2.RetireAgentResponse]  # type: ignore[assignment]
-    """Hides an agent and stops new runs. Its name, files and history stay."""
+    """Hides an agent, stops its runs and deletes its own memory. Its name, files and history stay."""
     RestoreAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.RestoreAgentRequest, _agents_pb2.RestoreAgentResponse]  # type: ignore[assignment]
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -124,7 +124,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agents_pb2.RetireAgentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agents_pb2.RetireAgentResponse, _abc.Awaitable[_agents_pb2.RetireAgentResponse]]:
-        """Hides an agent and stops new runs. Its name, files and history stay."""
+        """Hides an agent, stops its runs and deletes its own memory. Its name, files and history stay."""
 
     @_abc_1.abstractmethod
     def RestoreAgent(

@@ -22,29 +22,44 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63oterie/v1/files.proto\x12\ncoterie.v1\"2\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"V\n\x10ListFilesRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"M\n\x11ListFilesResponse\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.coterie.v1.File\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x0eGetFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\x1f\n\x0fGetFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0ePutFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04size\x18\x04 \x01(\x03\"1\n\x0fPutFileResponse\x12\x1e\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x10.coterie.v1.File2\xe3\x01\n\x0b\x46ileService\x12H\n\tListFiles\x12\x1c.coterie.v1.ListFilesRequest\x1a\x1d.coterie.v1.ListFilesResponse\x12\x44\n\x07GetFile\x12\x1a.coterie.v1.GetFileRequest\x1a\x1b.coterie.v1.GetFileResponse0\x01\x12\x44\n\x07PutFile\x12\x1a.coterie.v1.PutFileRequest\x1a\x1b.coterie.v1.PutFileResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63oterie/v1/files.proto\x12\ncoterie.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"2\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"V\n\x10ListFilesRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"M\n\x11ListFilesResponse\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.coterie.v1.File\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x0eGetFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\x1f\n\x0fGetFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0ePutFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04size\x18\x04 \x01(\x03\"1\n\x0fPutFileResponse\x12\x1e\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x10.coterie.v1.File\"0\n\x11\x44\x65leteFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\x14\n\x12\x44\x65leteFileResponse\"~\n\x0b\x46ileVersion\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x1e\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x10.coterie.v1.File\x12\x0e\n\x06\x61uthor\x18\x03 \x01(\t\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"]\n\x17ListFileVersionsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"^\n\x18ListFileVersionsResponse\x12)\n\x08versions\x18\x01 \x03(\x0b\x32\x17.coterie.v1.FileVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"B\n\x12RestoreFileRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x05\"5\n\x13RestoreFileResponse\x12\x1e\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x10.coterie.v1.File2\xdf\x03\n\x0b\x46ileService\x12H\n\tListFiles\x12\x1c.coterie.v1.ListFilesRequest\x1a\x1d.coterie.v1.ListFilesResponse\x12\x44\n\x07GetFile\x12\x1a.coterie.v1.GetFileRequest\x1a\x1b.coterie.v1.GetFileResponse0\x01\x12\x44\n\x07PutFile\x12\x1a.coterie.v1.PutFileRequest\x1a\x1b.coterie.v1.PutFileResponse(\x01\x12K\n\nDeleteFile\x12\x1d.coterie.v1.DeleteFileRequest\x1a\x1e.coterie.v1.DeleteFileResponse\x12]\n\x10ListFileVersions\x12#.coterie.v1.ListFileVersionsRequest\x1a$.coterie.v1.ListFileVersionsResponse\x12N\n\x0bRestoreFile\x12\x1e.coterie.v1.RestoreFileRequest\x1a\x1f.coterie.v1.RestoreFileResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.v1.files_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FILE']._serialized_start=38
-  _globals['_FILE']._serialized_end=88
-  _globals['_LISTFILESREQUEST']._serialized_start=90
-  _globals['_LISTFILESREQUEST']._serialized_end=176
-  _globals['_LISTFILESRESPONSE']._serialized_start=178
-  _globals['_LISTFILESRESPONSE']._serialized_end=255
-  _globals['_GETFILEREQUEST']._serialized_start=257
-  _globals['_GETFILEREQUEST']._serialized_end=302
-  _globals['_GETFILERESPONSE']._serialized_start=304
-  _globals['_GETFILERESPONSE']._serialized_end=335
-  _globals['_PUTFILEREQUEST']._serialized_start=337
-  _globals['_PUTFILEREQUEST']._serialized_end=410
-  _globals['_PUTFILERESPONSE']._serialized_start=412
-  _globals['_PUTFILERESPONSE']._serialized_end=461
-  _globals['_FILESERVICE']._serialized_start=464
-  _globals['_FILESERVICE']._serialized_end=691
+  _globals['_FILE']._serialized_start=71
+  _globals['_FILE']._serialized_end=121
+  _globals['_LISTFILESREQUEST']._serialized_start=123
+  _globals['_LISTFILESREQUEST']._serialized_end=209
+  _globals['_LISTFILESRESPONSE']._serialized_start=211
+  _globals['_LISTFILESRESPONSE']._serialized_end=288
+  _globals['_GETFILEREQUEST']._serialized_start=290
+  _globals['_GETFILEREQUEST']._serialized_end=335
+  _globals['_GETFILERESPONSE']._serialized_start=337
+  _globals['_GETFILERESPONSE']._serialized_end=368
+  _globals['_PUTFILEREQUEST']._serialized_start=370
+  _globals['_PUTFILEREQUEST']._serialized_end=443
+  _globals['_PUTFILERESPONSE']._serialized_start=445
+  _globals['_PUTFILERESPONSE']._serialized_end=494
+  _globals['_DELETEFILEREQUEST']._serialized_start=496
+  _globals['_DELETEFILEREQUEST']._serialized_end=544
+  _globals['_DELETEFILERESPONSE']._serialized_start=546
+  _globals['_DELETEFILERESPONSE']._serialized_end=566
+  _globals['_FILEVERSION']._serialized_start=568
+  _globals['_FILEVERSION']._serialized_end=694
+  _globals['_LISTFILEVERSIONSREQUEST']._serialized_start=696
+  _globals['_LISTFILEVERSIONSREQUEST']._serialized_end=789
+  _globals['_LISTFILEVERSIONSRESPONSE']._serialized_start=791
+  _globals['_LISTFILEVERSIONSRESPONSE']._serialized_end=885
+  _globals['_RESTOREFILEREQUEST']._serialized_start=887
+  _globals['_RESTOREFILEREQUEST']._serialized_end=953
+  _globals['_RESTOREFILERESPONSE']._serialized_start=955
+  _globals['_RESTOREFILERESPONSE']._serialized_end=1008
+  _globals['_FILESERVICE']._serialized_start=1011
+  _globals['_FILESERVICE']._serialized_end=1490
 # @@protoc_insertion_point(module_scope)

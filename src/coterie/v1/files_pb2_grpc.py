@@ -50,6 +50,21 @@ class FileServiceStub:
                 request_serializer=coterie_dot_v1_dot_files__pb2.PutFileRequest.SerializeToString,
                 response_deserializer=coterie_dot_v1_dot_files__pb2.PutFileResponse.FromString,
                 _registered_method=True)
+        self.DeleteFile = channel.unary_unary(
+                '/coterie.v1.FileService/DeleteFile',
+                request_serializer=coterie_dot_v1_dot_files__pb2.DeleteFileRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_files__pb2.DeleteFileResponse.FromString,
+                _registered_method=True)
+        self.ListFileVersions = channel.unary_unary(
+                '/coterie.v1.FileService/ListFileVersions',
+                request_serializer=coterie_dot_v1_dot_files__pb2.ListFileVersionsRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_files__pb2.ListFileVersionsResponse.FromString,
+                _registered_method=True)
+        self.RestoreFile = channel.unary_unary(
+                '/coterie.v1.FileService/RestoreFile',
+                request_serializer=coterie_dot_v1_dot_files__pb2.RestoreFileRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_files__pb2.RestoreFileResponse.FromString,
+                _registered_method=True)
 
 
 class FileServiceServicer:
@@ -76,6 +91,27 @@ class FileServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteFile(self, request, context):
+        """Its earlier versions stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFileVersions(self, request, context):
+        """Newest first. For config/ and knowledge/, the versions are the agent's revisions, which only managers see.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RestoreFile(self, request, context):
+        """Makes an earlier version the newest again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FileServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +129,21 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.PutFile,
                     request_deserializer=coterie_dot_v1_dot_files__pb2.PutFileRequest.FromString,
                     response_serializer=coterie_dot_v1_dot_files__pb2.PutFileResponse.SerializeToString,
+            ),
+            'DeleteFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteFile,
+                    request_deserializer=coterie_dot_v1_dot_files__pb2.DeleteFileRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_files__pb2.DeleteFileResponse.SerializeToString,
+            ),
+            'ListFileVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFileVersions,
+                    request_deserializer=coterie_dot_v1_dot_files__pb2.ListFileVersionsRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_files__pb2.ListFileVersionsResponse.SerializeToString,
+            ),
+            'RestoreFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestoreFile,
+                    request_deserializer=coterie_dot_v1_dot_files__pb2.RestoreFileRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_files__pb2.RestoreFileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,6 +228,87 @@ class FileService:
             '/coterie.v1.FileService/PutFile',
             coterie_dot_v1_dot_files__pb2.PutFileRequest.SerializeToString,
             coterie_dot_v1_dot_files__pb2.PutFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.FileService/DeleteFile',
+            coterie_dot_v1_dot_files__pb2.DeleteFileRequest.SerializeToString,
+            coterie_dot_v1_dot_files__pb2.DeleteFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFileVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.FileService/ListFileVersions',
+            coterie_dot_v1_dot_files__pb2.ListFileVersionsRequest.SerializeToString,
+            coterie_dot_v1_dot_files__pb2.ListFileVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RestoreFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.FileService/RestoreFile',
+            coterie_dot_v1_dot_files__pb2.RestoreFileRequest.SerializeToString,
+            coterie_dot_v1_dot_files__pb2.RestoreFileResponse.FromString,
             options,
             channel_credentials,
             insecure,

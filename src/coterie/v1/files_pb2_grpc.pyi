@@ -38,6 +38,12 @@ class FileServiceStub:
     GetFile: _grpc.UnaryStreamMultiCallable[_files_pb2.GetFileRequest, _files_pb2.GetFileResponse]
     PutFile: _grpc.StreamUnaryMultiCallable[_files_pb2.PutFileRequest, _files_pb2.PutFileResponse]
     """The first message names the agent and the path. Each carries the next piece of content."""
+    DeleteFile: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeleteFileRequest, _files_pb2.DeleteFileResponse]
+    """Its earlier versions stay."""
+    ListFileVersions: _grpc.UnaryUnaryMultiCallable[_files_pb2.ListFileVersionsRequest, _files_pb2.ListFileVersionsResponse]
+    """Newest first. For config/ and knowledge/, the versions are the agent's revisions, which only managers see."""
+    RestoreFile: _grpc.UnaryUnaryMultiCallable[_files_pb2.RestoreFileRequest, _files_pb2.RestoreFileResponse]
+    """Makes an earlier version the newest again."""
 
 @_typing.type_check_only
 class FileServiceAsyncStub(FileServiceStub):
@@ -49,6 +55,12 @@ class FileServiceAsyncStub(FileServiceStub):
     GetFile: _aio.UnaryStreamMultiCallable[_files_pb2.GetFileRequest, _files_pb2.GetFileResponse]  # type: ignore[assignment]
     PutFile: _aio.StreamUnaryMultiCallable[_files_pb2.PutFileRequest, _files_pb2.PutFileResponse]  # type: ignore[assignment]
     """The first message names the agent and the path. Each carries the next piece of content."""
+    DeleteFile: _aio.UnaryUnaryMultiCallable[_files_pb2.DeleteFileRequest, _files_pb2.DeleteFileResponse]  # type: ignore[assignment]
+    """Its earlier versions stay."""
+    ListFileVersions: _aio.UnaryUnaryMultiCallable[_files_pb2.ListFileVersionsRequest, _files_pb2.ListFileVersionsResponse]  # type: ignore[assignment]
+    """Newest first. For config/ and knowledge/, the versions are the agent's revisions, which only managers see."""
+    RestoreFile: _aio.UnaryUnaryMultiCallable[_files_pb2.RestoreFileRequest, _files_pb2.RestoreFileResponse]  # type: ignore[assignment]
+    """Makes an earlier version the newest again."""
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """An agent's files. Served by the workspace service."""
@@ -75,5 +87,29 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.PutFileResponse, _abc.Awaitable[_files_pb2.PutFileResponse]]:
         """The first message names the agent and the path. Each carries the next piece of content."""
+
+    @_abc_1.abstractmethod
+    def DeleteFile(
+        self,
+        request: _files_pb2.DeleteFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.DeleteFileResponse, _abc.Awaitable[_files_pb2.DeleteFileResponse]]:
+        """Its earlier versions stay."""
+
+    @_abc_1.abstractmethod
+    def ListFileVersions(
+        self,
+        request: _files_pb2.ListFileVersionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.ListFileVersionsResponse, _abc.Awaitable[_files_pb2.ListFileVersionsResponse]]:
+        """Newest first. For config/ and knowledge/, the versions are the agent's revisions, which only managers see."""
+
+    @_abc_1.abstractmethod
+    def RestoreFile(
+        self,
+        request: _files_pb2.RestoreFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.RestoreFileResponse, _abc.Awaitable[_files_pb2.RestoreFileResponse]]:
+        """Makes an earlier version the newest again."""
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,7 +27,7 @@ from coterie.v1 import files_pb2 as coterie_dot_v1_dot_files__pb2
 from coterie.v1 import people_pb2 as coterie_dot_v1_dot_people__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63oterie/v1/organization.proto\x12\ncoterie.v1\x1a\x17\x63oterie/v1/agents.proto\x1a\x16\x63oterie/v1/files.proto\x1a\x17\x63oterie/v1/people.proto\"2\n\x08UserSpec\x12&\n\x04role\x18\x01 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\"x\n\x0e\x44\x65partmentSpec\x12\x0e\n\x06levels\x18\x01 \x03(\t\x12\"\n\x06wiring\x18\x02 \x01(\x0e\x32\x12.coterie.v1.Wiring\x12 \n\x05reach\x18\x03 \x01(\x0e\x32\x11.coterie.v1.Reach\x12\x10\n\x08managers\x18\x04 \x03(\t\"\x87\x02\n\x07OrgSpec\x12-\n\x05users\x18\x01 \x03(\x0b\x32\x1e.coterie.v1.OrgSpec.UsersEntry\x12\x39\n\x0b\x64\x65partments\x18\x02 \x03(\x0b\x32$.coterie.v1.OrgSpec.DepartmentsEntry\x1a\x42\n\nUsersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.coterie.v1.UserSpec:\x02\x38\x01\x1aN\n\x10\x44\x65partmentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.coterie.v1.DepartmentSpec:\x02\x38\x01\"S\n\x0b\x41gentFolder\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.coterie.v1.AgentSpec\x12\x1f\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x10.coterie.v1.File\"5\n\x07\x43ontent\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\".\n\x0c\x41pplyOptions\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\x12\r\n\x05prune\x18\x02 \x01(\x08\"\n\n\x08\x41pplyEnd\"\xde\x01\n\x0c\x41pplyRequest\x12+\n\x07options\x18\x01 \x01(\x0b\x32\x18.coterie.v1.ApplyOptionsH\x00\x12\"\n\x03org\x18\x02 \x01(\x0b\x32\x13.coterie.v1.OrgSpecH\x00\x12(\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x17.coterie.v1.AgentFolderH\x00\x12&\n\x07\x63ontent\x18\x04 \x01(\x0b\x32\x13.coterie.v1.ContentH\x00\x12#\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x14.coterie.v1.ApplyEndH\x00\x42\x06\n\x04part\"^\n\x06\x43hange\x12(\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x18.coterie.v1.ChangeAction\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"F\n\x07Problem\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x03(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"\x82\x01\n\rApplyResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.coterie.v1.Change\x12%\n\x08problems\x18\x02 \x03(\x0b\x32\x13.coterie.v1.Problem\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x16\n\x0eneeded_digests\x18\x04 \x03(\t\"\x0f\n\rExportRequest\"\x8e\x01\n\x0e\x45xportResponse\x12\"\n\x03org\x18\x01 \x01(\x0b\x32\x13.coterie.v1.OrgSpecH\x00\x12(\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x17.coterie.v1.AgentFolderH\x00\x12&\n\x07\x63ontent\x18\x03 \x01(\x0b\x32\x13.coterie.v1.ContentH\x00\x42\x06\n\x04part*j\n\x06Wiring\x12\x16\n\x12WIRING_UNSPECIFIED\x10\x00\x12\x0e\n\nWIRING_OFF\x10\x01\x12\x0f\n\x0bWIRING_DOWN\x10\x02\x12\x16\n\x12WIRING_DOWN_ACROSS\x10\x03\x12\x0f\n\x0bWIRING_BOTH\x10\x04*E\n\x05Reach\x12\x15\n\x11REACH_UNSPECIFIED\x10\x00\x12\x12\n\x0eREACH_ADJACENT\x10\x01\x12\x11\n\rREACH_SUBTREE\x10\x02*{\n\x0c\x43hangeAction\x12\x1d\n\x19\x43HANGE_ACTION_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43HANGE_ACTION_CREATE\x10\x01\x12\x18\n\x14\x43HANGE_ACTION_UPDATE\x10\x02\x12\x18\n\x14\x43HANGE_ACTION_REMOVE\x10\x03\x32\x98\x01\n\x13OrganizationService\x12>\n\x05\x41pply\x12\x18.coterie.v1.ApplyRequest\x1a\x19.coterie.v1.ApplyResponse(\x01\x12\x41\n\x06\x45xport\x12\x19.coterie.v1.ExportRequest\x1a\x1a.coterie.v1.ExportResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63oterie/v1/organization.proto\x12\ncoterie.v1\x1a\x17\x63oterie/v1/agents.proto\x1a\x16\x63oterie/v1/files.proto\x1a\x17\x63oterie/v1/people.proto\"2\n\x08UserSpec\x12&\n\x04role\x18\x01 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\"x\n\x0e\x44\x65partmentSpec\x12\x0e\n\x06levels\x18\x01 \x03(\t\x12\"\n\x06wiring\x18\x02 \x01(\x0e\x32\x12.coterie.v1.Wiring\x12 \n\x05reach\x18\x03 \x01(\x0e\x32\x11.coterie.v1.Reach\x12\x10\n\x08managers\x18\x04 \x03(\t\"\x87\x02\n\x07OrgSpec\x12-\n\x05users\x18\x01 \x03(\x0b\x32\x1e.coterie.v1.OrgSpec.UsersEntry\x12\x39\n\x0b\x64\x65partments\x18\x02 \x03(\x0b\x32$.coterie.v1.OrgSpec.DepartmentsEntry\x1a\x42\n\nUsersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.coterie.v1.UserSpec:\x02\x38\x01\x1aN\n\x10\x44\x65partmentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.coterie.v1.DepartmentSpec:\x02\x38\x01\"S\n\x0b\x41gentFolder\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.coterie.v1.AgentSpec\x12\x1f\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x10.coterie.v1.File\"5\n\x07\x43ontent\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"E\n\x0c\x41pplyOptions\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\x12\r\n\x05prune\x18\x02 \x01(\x08\x12\x15\n\rdelete_memory\x18\x03 \x01(\x08\"\n\n\x08\x41pplyEnd\"\xde\x01\n\x0c\x41pplyRequest\x12+\n\x07options\x18\x01 \x01(\x0b\x32\x18.coterie.v1.ApplyOptionsH\x00\x12\"\n\x03org\x18\x02 \x01(\x0b\x32\x13.coterie.v1.OrgSpecH\x00\x12(\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x17.coterie.v1.AgentFolderH\x00\x12&\n\x07\x63ontent\x18\x04 \x01(\x0b\x32\x13.coterie.v1.ContentH\x00\x12#\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x14.coterie.v1.ApplyEndH\x00\x42\x06\n\x04part\"^\n\x06\x43hange\x12(\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x18.coterie.v1.ChangeAction\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"F\n\x07Problem\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x03(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"\x99\x01\n\rApplyResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.coterie.v1.Change\x12%\n\x08problems\x18\x02 \x03(\x0b\x32\x13.coterie.v1.Problem\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x16\n\x0eneeded_digests\x18\x04 \x03(\t\x12\x15\n\rlosing_memory\x18\x05 \x03(\t\"\x0f\n\rExportRequest\"\x8e\x01\n\x0e\x45xportResponse\x12\"\n\x03org\x18\x01 \x01(\x0b\x32\x13.coterie.v1.OrgSpecH\x00\x12(\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x17.coterie.v1.AgentFolderH\x00\x12&\n\x07\x63ontent\x18\x03 \x01(\x0b\x32\x13.coterie.v1.ContentH\x00\x42\x06\n\x04part*j\n\x06Wiring\x12\x16\n\x12WIRING_UNSPECIFIED\x10\x00\x12\x0e\n\nWIRING_OFF\x10\x01\x12\x0f\n\x0bWIRING_DOWN\x10\x02\x12\x16\n\x12WIRING_DOWN_ACROSS\x10\x03\x12\x0f\n\x0bWIRING_BOTH\x10\x04*E\n\x05Reach\x12\x15\n\x11REACH_UNSPECIFIED\x10\x00\x12\x12\n\x0eREACH_ADJACENT\x10\x01\x12\x11\n\rREACH_SUBTREE\x10\x02*{\n\x0c\x43hangeAction\x12\x1d\n\x19\x43HANGE_ACTION_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43HANGE_ACTION_CREATE\x10\x01\x12\x18\n\x14\x43HANGE_ACTION_UPDATE\x10\x02\x12\x18\n\x14\x43HANGE_ACTION_REMOVE\x10\x03\x32\x98\x01\n\x13OrganizationService\x12>\n\x05\x41pply\x12\x18.coterie.v1.ApplyRequest\x1a\x19.coterie.v1.ApplyResponse(\x01\x12\x41\n\x06\x45xport\x12\x19.coterie.v1.ExportRequest\x1a\x1a.coterie.v1.ExportResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,12 +38,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ORGSPEC_USERSENTRY']._serialized_options = b'8\001'
   _globals['_ORGSPEC_DEPARTMENTSENTRY']._loaded_options = None
   _globals['_ORGSPEC_DEPARTMENTSENTRY']._serialized_options = b'8\001'
-  _globals['_WIRING']._serialized_start=1447
-  _globals['_WIRING']._serialized_end=1553
-  _globals['_REACH']._serialized_start=1555
-  _globals['_REACH']._serialized_end=1624
-  _globals['_CHANGEACTION']._serialized_start=1626
-  _globals['_CHANGEACTION']._serialized_end=1749
+  _globals['_WIRING']._serialized_start=1493
+  _globals['_WIRING']._serialized_end=1599
+  _globals['_REACH']._serialized_start=1601
+  _globals['_REACH']._serialized_end=1670
+  _globals['_CHANGEACTION']._serialized_start=1672
+  _globals['_CHANGEACTION']._serialized_end=1795
   _globals['_USERSPEC']._serialized_start=119
   _globals['_USERSPEC']._serialized_end=169
   _globals['_DEPARTMENTSPEC']._serialized_start=171
@@ -59,21 +59,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTENT']._serialized_start=644
   _globals['_CONTENT']._serialized_end=697
   _globals['_APPLYOPTIONS']._serialized_start=699
-  _globals['_APPLYOPTIONS']._serialized_end=745
-  _globals['_APPLYEND']._serialized_start=747
-  _globals['_APPLYEND']._serialized_end=757
-  _globals['_APPLYREQUEST']._serialized_start=760
-  _globals['_APPLYREQUEST']._serialized_end=982
-  _globals['_CHANGE']._serialized_start=984
-  _globals['_CHANGE']._serialized_end=1078
-  _globals['_PROBLEM']._serialized_start=1080
-  _globals['_PROBLEM']._serialized_end=1150
-  _globals['_APPLYRESPONSE']._serialized_start=1153
-  _globals['_APPLYRESPONSE']._serialized_end=1283
-  _globals['_EXPORTREQUEST']._serialized_start=1285
-  _globals['_EXPORTREQUEST']._serialized_end=1300
-  _globals['_EXPORTRESPONSE']._serialized_start=1303
-  _globals['_EXPORTRESPONSE']._serialized_end=1445
-  _globals['_ORGANIZATIONSERVICE']._serialized_start=1752
-  _globals['_ORGANIZATIONSERVICE']._serialized_end=1904
+  _globals['_APPLYOPTIONS']._serialized_end=768
+  _globals['_APPLYEND']._serialized_start=770
+  _globals['_APPLYEND']._serialized_end=780
+  _globals['_APPLYREQUEST']._serialized_start=783
+  _globals['_APPLYREQUEST']._serialized_end=1005
+  _globals['_CHANGE']._serialized_start=1007
+  _globals['_CHANGE']._serialized_end=1101
+  _globals['_PROBLEM']._serialized_start=1103
+  _globals['_PROBLEM']._serialized_end=1173
+  _globals['_APPLYRESPONSE']._serialized_start=1176
+  _globals['_APPLYRESPONSE']._serialized_end=1329
+  _globals['_EXPORTREQUEST']._serialized_start=1331
+  _globals['_EXPORTREQUEST']._serialized_end=1346
+  _globals['_EXPORTRESPONSE']._serialized_start=1349
+  _globals['_EXPORTRESPONSE']._serialized_end=1491
+  _globals['_ORGANIZATIONSERVICE']._serialized_start=1798
+  _globals['_ORGANIZATIONSERVICE']._serialized_end=1950
 # @@protoc_insertion_point(module_scope)

@@ -257,18 +257,22 @@ class ApplyOptions(_message.Message):
 
     DRY_RUN_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
+    DELETE_MEMORY_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     prune: _builtins.bool
     """Retire agents, and remove files and departments, that were not sent."""
+    delete_memory: _builtins.bool
+    """Without this, nothing is changed if an agent that would be retired has memory."""
     def __init__(
         self,
         *,
         dry_run: _builtins.bool = ...,
         prune: _builtins.bool = ...,
+        delete_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "prune", b"prune"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delete_memory", b"delete_memory", "dry_run", b"dry_run", "prune", b"prune"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,6 +405,7 @@ class ApplyResponse(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     NEEDED_DIGESTS_FIELD_NUMBER: _builtins.int
+    LOSING_MEMORY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]: ...
     @_builtins.property
@@ -411,6 +416,10 @@ class ApplyResponse(_message.Message):
 
     @_builtins.property
     def needed_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def losing_memory(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents whose memory retiring them deletes."""
+
     def __init__(
         self,
         *,
@@ -418,10 +427,11 @@ class ApplyResponse(_message.Message):
         problems: _abc.Iterable[Global___Problem] | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         needed_digests: _abc.Iterable[_builtins.str] | None = ...,
+        losing_memory: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "needed_digests", b"needed_digests", "notes", b"notes", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "losing_memory", b"losing_memory", "needed_digests", b"needed_digests", "notes", b"notes", "problems", b"problems"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,47 +25,47 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63oterie/v1/people.proto\x12\ncoterie.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"[\n\x04User\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x04role\x18\x03 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\x12\x11\n\tsigned_in\x18\x04 \x01(\x08\"c\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x17\n\x15GetCurrentUserRequest\"8\n\x16GetCurrentUserResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x11ListUsersResponse\x12\x1f\n\x05users\x18\x01 \x03(\x0b\x32\x10.coterie.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"I\n\x11InviteUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04role\x18\x02 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\"r\n\x12InviteUserResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x13RedeemInviteRequest\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\"E\n\x14RedeemInviteResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\x12\r\n\x05token\x18\x02 \x01(\t\"#\n\x12\x43reateTokenRequest\x12\r\n\x05label\x18\x01 \x01(\t\"0\n\x13\x43reateTokenResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"P\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.coterie.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse*{\n\x0cPlatformRole\x12\x1d\n\x19PLATFORM_ROLE_UNSPECIFIED\x10\x00\x12\x18\n\x14PLATFORM_ROLE_MEMBER\x10\x01\x12\x19\n\x15PLATFORM_ROLE_CREATOR\x10\x02\x12\x17\n\x13PLATFORM_ROLE_ADMIN\x10\x03\x32\xbf\x04\n\rPeopleService\x12W\n\x0eGetCurrentUser\x12!.coterie.v1.GetCurrentUserRequest\x1a\".coterie.v1.GetCurrentUserResponse\x12H\n\tListUsers\x12\x1c.coterie.v1.ListUsersRequest\x1a\x1d.coterie.v1.ListUsersResponse\x12K\n\nInviteUser\x12\x1d.coterie.v1.InviteUserRequest\x1a\x1e.coterie.v1.InviteUserResponse\x12Q\n\x0cRedeemInvite\x12\x1f.coterie.v1.RedeemInviteRequest\x1a .coterie.v1.RedeemInviteResponse\x12N\n\x0b\x43reateToken\x12\x1e.coterie.v1.CreateTokenRequest\x1a\x1f.coterie.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.coterie.v1.ListTokensRequest\x1a\x1e.coterie.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.coterie.v1.RevokeTokenRequest\x1a\x1f.coterie.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63oterie/v1/people.proto\x12\ncoterie.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"p\n\x04User\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x04role\x18\x03 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\x12\x11\n\tsigned_in\x18\x04 \x01(\x08\x12\x13\n\x0b\x64\x65\x61\x63tivated\x18\x05 \x01(\x08\"c\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x17\n\x15GetCurrentUserRequest\"8\n\x16GetCurrentUserResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x11ListUsersResponse\x12\x1f\n\x05users\x18\x01 \x03(\x0b\x32\x10.coterie.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"I\n\x11InviteUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04role\x18\x02 \x01(\x0e\x32\x18.coterie.v1.PlatformRole\"r\n\x12InviteUserResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x13RedeemInviteRequest\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\"E\n\x14RedeemInviteResponse\x12\x1e\n\x04user\x18\x01 \x01(\x0b\x32\x10.coterie.v1.User\x12\r\n\x05token\x18\x02 \x01(\t\"#\n\x12\x43reateTokenRequest\x12\r\n\x05label\x18\x01 \x01(\t\"0\n\x13\x43reateTokenResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"P\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.coterie.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse*{\n\x0cPlatformRole\x12\x1d\n\x19PLATFORM_ROLE_UNSPECIFIED\x10\x00\x12\x18\n\x14PLATFORM_ROLE_MEMBER\x10\x01\x12\x19\n\x15PLATFORM_ROLE_CREATOR\x10\x02\x12\x17\n\x13PLATFORM_ROLE_ADMIN\x10\x03\x32\xbf\x04\n\rPeopleService\x12W\n\x0eGetCurrentUser\x12!.coterie.v1.GetCurrentUserRequest\x1a\".coterie.v1.GetCurrentUserResponse\x12H\n\tListUsers\x12\x1c.coterie.v1.ListUsersRequest\x1a\x1d.coterie.v1.ListUsersResponse\x12K\n\nInviteUser\x12\x1d.coterie.v1.InviteUserRequest\x1a\x1e.coterie.v1.InviteUserResponse\x12Q\n\x0cRedeemInvite\x12\x1f.coterie.v1.RedeemInviteRequest\x1a .coterie.v1.RedeemInviteResponse\x12N\n\x0b\x43reateToken\x12\x1e.coterie.v1.CreateTokenRequest\x1a\x1f.coterie.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.coterie.v1.ListTokensRequest\x1a\x1e.coterie.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.coterie.v1.RevokeTokenRequest\x1a\x1f.coterie.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.v1.people_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PLATFORMROLE']._serialized_start=1072
-  _globals['_PLATFORMROLE']._serialized_end=1195
+  _globals['_PLATFORMROLE']._serialized_start=1093
+  _globals['_PLATFORMROLE']._serialized_end=1216
   _globals['_USER']._serialized_start=72
-  _globals['_USER']._serialized_end=163
-  _globals['_TOKEN']._serialized_start=165
-  _globals['_TOKEN']._serialized_end=264
-  _globals['_GETCURRENTUSERREQUEST']._serialized_start=266
-  _globals['_GETCURRENTUSERREQUEST']._serialized_end=289
-  _globals['_GETCURRENTUSERRESPONSE']._serialized_start=291
-  _globals['_GETCURRENTUSERRESPONSE']._serialized_end=347
-  _globals['_LISTUSERSREQUEST']._serialized_start=349
-  _globals['_LISTUSERSREQUEST']._serialized_end=406
-  _globals['_LISTUSERSRESPONSE']._serialized_start=408
-  _globals['_LISTUSERSRESPONSE']._serialized_end=485
-  _globals['_INVITEUSERREQUEST']._serialized_start=487
-  _globals['_INVITEUSERREQUEST']._serialized_end=560
-  _globals['_INVITEUSERRESPONSE']._serialized_start=562
-  _globals['_INVITEUSERRESPONSE']._serialized_end=676
-  _globals['_REDEEMINVITEREQUEST']._serialized_start=678
-  _globals['_REDEEMINVITEREQUEST']._serialized_end=713
-  _globals['_REDEEMINVITERESPONSE']._serialized_start=715
-  _globals['_REDEEMINVITERESPONSE']._serialized_end=784
-  _globals['_CREATETOKENREQUEST']._serialized_start=786
-  _globals['_CREATETOKENREQUEST']._serialized_end=821
-  _globals['_CREATETOKENRESPONSE']._serialized_start=823
-  _globals['_CREATETOKENRESPONSE']._serialized_end=871
-  _globals['_LISTTOKENSREQUEST']._serialized_start=873
-  _globals['_LISTTOKENSREQUEST']._serialized_end=931
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=933
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=1013
-  _globals['_REVOKETOKENREQUEST']._serialized_start=1015
-  _globals['_REVOKETOKENREQUEST']._serialized_end=1047
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=1049
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=1070
-  _globals['_PEOPLESERVICE']._serialized_start=1198
-  _globals['_PEOPLESERVICE']._serialized_end=1773
+  _globals['_USER']._serialized_end=184
+  _globals['_TOKEN']._serialized_start=186
+  _globals['_TOKEN']._serialized_end=285
+  _globals['_GETCURRENTUSERREQUEST']._serialized_start=287
+  _globals['_GETCURRENTUSERREQUEST']._serialized_end=310
+  _globals['_GETCURRENTUSERRESPONSE']._serialized_start=312
+  _globals['_GETCURRENTUSERRESPONSE']._serialized_end=368
+  _globals['_LISTUSERSREQUEST']._serialized_start=370
+  _globals['_LISTUSERSREQUEST']._serialized_end=427
+  _globals['_LISTUSERSRESPONSE']._serialized_start=429
+  _globals['_LISTUSERSRESPONSE']._serialized_end=506
+  _globals['_INVITEUSERREQUEST']._serialized_start=508
+  _globals['_INVITEUSERREQUEST']._serialized_end=581
+  _globals['_INVITEUSERRESPONSE']._serialized_start=583
+  _globals['_INVITEUSERRESPONSE']._serialized_end=697
+  _globals['_REDEEMINVITEREQUEST']._serialized_start=699
+  _globals['_REDEEMINVITEREQUEST']._serialized_end=734
+  _globals['_REDEEMINVITERESPONSE']._serialized_start=736
+  _globals['_REDEEMINVITERESPONSE']._serialized_end=805
+  _globals['_CREATETOKENREQUEST']._serialized_start=807
+  _globals['_CREATETOKENREQUEST']._serialized_end=842
+  _globals['_CREATETOKENRESPONSE']._serialized_start=844
+  _globals['_CREATETOKENRESPONSE']._serialized_end=892
+  _globals['_LISTTOKENSREQUEST']._serialized_start=894
+  _globals['_LISTTOKENSREQUEST']._serialized_end=952
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=954
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=1034
+  _globals['_REVOKETOKENREQUEST']._serialized_start=1036
+  _globals['_REVOKETOKENREQUEST']._serialized_end=1068
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=1070
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=1091
+  _globals['_PEOPLESERVICE']._serialized_start=1219
+  _globals['_PEOPLESERVICE']._serialized_end=1794
 # @@protoc_insertion_point(module_scope)

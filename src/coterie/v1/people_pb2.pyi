@@ -47,10 +47,13 @@ class User(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     SIGNED_IN_FIELD_NUMBER: _builtins.int
+    DEACTIVATED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     role: Global___PlatformRole.ValueType
     signed_in: _builtins.bool
+    deactivated: _builtins.bool
+    """Their tokens do not work, and their runs stop."""
     def __init__(
         self,
         *,
@@ -58,10 +61,11 @@ class User(_message.Message):
         name: _builtins.str = ...,
         role: Global___PlatformRole.ValueType = ...,
         signed_in: _builtins.bool = ...,
+        deactivated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "role", b"role", "signed_in", b"signed_in"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deactivated", b"deactivated", "id", b"id", "name", b"name", "role", b"role", "signed_in", b"signed_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

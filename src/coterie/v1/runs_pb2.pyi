@@ -4,6 +4,8 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from coterie.v1 import budgets_pb2 as _budgets_pb2
+from coterie.v1 import proposals_pb2 as _proposals_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
@@ -139,6 +141,15 @@ class Run(_message.Message):
     TRUNCATED_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
+    AS_AGENT_FIELD_NUMBER: _builtins.int
+    SHARED_WITH_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
+    OVER_BUDGET_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    SAW_PERSONAL_DATA_FIELD_NUMBER: _builtins.int
+    REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session: _builtins.str
     agent: _builtins.str
@@ -153,6 +164,15 @@ class Run(_message.Message):
     """PROVIDER/MODEL of the last answer."""
     truncated: _builtins.bool
     """The answer was cut off by the model's output limit."""
+    as_agent: _builtins.bool
+    """It acts as the agent, in shared spaces only. `user` is its sponsor."""
+    test: _builtins.bool
+    over_budget: _builtins.bool
+    """It failed because a budget was used up."""
+    saw_personal_data: _builtins.bool
+    """It has seen personal files, context or memory, so its changes to shared files always need approval."""
+    request_digest: _builtins.str
+    """Of the request that started it, to tell a repeat from another request with the same id."""
     @_builtins.property
     def children(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -167,6 +187,20 @@ class Run(_message.Message):
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def ended_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def shared_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Whoever has a role on all of these agents can read it. Empty for a private run."""
+
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[_proposals_pb2.Proposal]:
+        """What it and its descendants staged or changed. Only those of a test run have their diffs here."""
+
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of what came with the input."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -186,10 +220,19 @@ class Run(_message.Message):
         truncated: _builtins.bool = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
         ended_at: _timestamp_pb2.Timestamp | None = ...,
+        as_agent: _builtins.bool = ...,
+        shared_with: _abc.Iterable[_builtins.str] | None = ...,
+        test: _builtins.bool = ...,
+        proposals: _abc.Iterable[_proposals_pb2.Proposal] | None = ...,
+        attachments: _abc.Iterable[_builtins.str] | None = ...,
+        over_budget: _builtins.bool = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        saw_personal_data: _builtins.bool = ...,
+        request_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "parent", b"parent", "tree_usage", b"tree_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "id", b"id", "input", b"input", "model", b"model", "output", b"output", "parent", b"parent", "session", b"session", "status", b"status", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "as_agent", b"as_agent", "attachments", b"attachments", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "id", b"id", "input", b"input", "model", b"model", "output", b"output", "over_budget", b"over_budget", "parent", b"parent", "proposals", b"proposals", "request_digest", b"request_digest", "saw_personal_data", b"saw_personal_data", "session", b"session", "shared_with", b"shared_with", "status", b"status", "test", b"test", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
@@ -210,12 +253,20 @@ class Session(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    AS_AGENT_FIELD_NUMBER: _builtins.int
+    SHARED_WITH_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     title: _builtins.str
     """The start of its first input."""
+    as_agent: _builtins.bool
+    """As in Run."""
+    test: _builtins.bool
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def shared_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -223,10 +274,13 @@ class Session(_message.Message):
         agent: _builtins.str = ...,
         title: _builtins.str = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        as_agent: _builtins.bool = ...,
+        shared_with: _abc.Iterable[_builtins.str] | None = ...,
+        test: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "created_at", b"created_at", "id", b"id", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "as_agent", b"as_agent", "created_at", b"created_at", "id", b"id", "shared_with", b"shared_with", "test", b"test", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -359,6 +413,7 @@ class RunEvent(_message.Message):
     CHILD_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Set on the events of descendants only."""
     text: _builtins.str
@@ -378,6 +433,10 @@ class RunEvent(_message.Message):
     def child(self) -> Global___Child: ...
     @_builtins.property
     def finished(self) -> Global___Run: ...
+    @_builtins.property
+    def proposal(self) -> _proposals_pb2.Proposal:
+        """A change that was staged, or a call that now waits for approval."""
+
     def __init__(
         self,
         *,
@@ -391,12 +450,13 @@ class RunEvent(_message.Message):
         child: Global___Child | None = ...,
         notice: _builtins.str = ...,
         finished: Global___Run | None = ...,
+        proposal: _proposals_pb2.Proposal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "child", b"child", "discard", b"discard", "finished", b"finished", "kind", b"kind", "message_end", b"message_end", "notice", b"notice", "text", b"text", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "child", b"child", "discard", b"discard", "finished", b"finished", "kind", b"kind", "message_end", b"message_end", "notice", b"notice", "proposal", b"proposal", "text", b"text", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "child", b"child", "discard", b"discard", "finished", b"finished", "kind", b"kind", "message_end", b"message_end", "notice", b"notice", "run", b"run", "text", b"text", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "child", b"child", "discard", b"discard", "finished", b"finished", "kind", b"kind", "message_end", b"message_end", "notice", b"notice", "proposal", b"proposal", "run", b"run", "text", b"text", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "text", "discard", "message_end", "tool_call", "tool_result", "child", "notice", "finished"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "text", "discard", "message_end", "tool_call", "tool_result", "child", "notice", "finished", "proposal"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -431,6 +491,8 @@ Global___Cursor: _TypeAlias = Cursor  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
+    """Over Connect, one without events is a heartbeat."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENTS_FIELD_NUMBER: _builtins.int
@@ -461,21 +523,62 @@ class PriorMessage(_message.Message):
 
     FROM_AGENT_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
     from_agent: _builtins.bool
     text: _builtins.str
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]: ...
     def __init__(
         self,
         *,
         from_agent: _builtins.bool = ...,
         text: _builtins.str = ...,
+        attachments: _abc.Iterable[Global___Attachment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_agent", b"from_agent", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "from_agent", b"from_agent", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PriorMessage: _TypeAlias = PriorMessage  # noqa: Y015
+
+@_typing.final
+class Attachment(_message.Message):
+    """Context for a message: UTF-8 text, or a PNG, JPEG, GIF or WebP image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    FIRST_LINE_FIELD_NUMBER: _builtins.int
+    LAST_LINE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    data: _builtins.bytes
+    path: _builtins.str
+    """One of the agent's files."""
+    first_line: _builtins.int
+    """A selection: only these lines of the text, counted from 1."""
+    last_line: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        path: _builtins.str = ...,
+        first_line: _builtins.int = ...,
+        last_line: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "path", b"path", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "first_line", b"first_line", "last_line", b"last_line", "name", b"name", "path", b"path", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "path"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Attachment: _TypeAlias = Attachment  # noqa: Y015
 
 @_typing.final
 class StartRunRequest(_message.Message):
@@ -488,6 +591,8 @@ class StartRunRequest(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     text: _builtins.str
     session: _builtins.str
@@ -497,10 +602,14 @@ class StartRunRequest(_message.Message):
     detail: Global___Detail.ValueType
     instructions: _builtins.str
     """For a new session: added after the agent's own prompt."""
+    test: _builtins.bool
+    """Writes nothing, in the whole run tree. A session is all tests or none."""
     @_builtins.property
     def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___PriorMessage]:
         """For a new session: what it starts from."""
 
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]: ...
     def __init__(
         self,
         *,
@@ -511,10 +620,12 @@ class StartRunRequest(_message.Message):
         detail: Global___Detail.ValueType = ...,
         history: _abc.Iterable[Global___PriorMessage] | None = ...,
         instructions: _builtins.str = ...,
+        test: _builtins.bool = ...,
+        attachments: _abc.Iterable[Global___Attachment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "detail", b"detail", "history", b"history", "instructions", b"instructions", "request_id", b"request_id", "session", b"session", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "attachments", b"attachments", "detail", b"detail", "history", b"history", "instructions", b"instructions", "request_id", b"request_id", "session", b"session", "test", b"test", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -868,6 +979,7 @@ class GetStatusResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     DEFAULT_MODEL_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     version: _builtins.str
     default_model: _builtins.str
@@ -875,6 +987,8 @@ class GetStatusResponse(_message.Message):
     def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostStatus]:
         """Those that answer."""
 
+    @_builtins.property
+    def paused(self) -> _containers.RepeatedCompositeFieldContainer[_budgets_pb2.EmergencyStop]: ...
     def __init__(
         self,
         *,
@@ -882,10 +996,11 @@ class GetStatusResponse(_message.Message):
         version: _builtins.str = ...,
         hosts: _abc.Iterable[Global___HostStatus] | None = ...,
         default_model: _builtins.str = ...,
+        paused: _abc.Iterable[_budgets_pb2.EmergencyStop] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_model", b"default_model", "hosts", b"hosts", "ready", b"ready", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_model", b"default_model", "hosts", b"hosts", "paused", b"paused", "ready", b"ready", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

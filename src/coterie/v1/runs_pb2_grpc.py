@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RunnerServiceStub:
-    """Sessions and runs. A person sees only their own.
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role.
     """
 
     def __init__(self, channel):
@@ -83,7 +83,7 @@ class RunnerServiceStub:
 
 
 class RunnerServiceServicer:
-    """Sessions and runs. A person sees only their own.
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role.
     """
 
     def StartRun(self, request, context):
@@ -129,7 +129,7 @@ class RunnerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetPrompt(self, request, context):
-        """The system prompt, byte for byte. For managers.
+        """The system prompt of a new chat of the caller's, byte for byte. For managers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -205,7 +205,7 @@ def add_RunnerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunnerService:
-    """Sessions and runs. A person sees only their own.
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role.
     """
 
     @staticmethod

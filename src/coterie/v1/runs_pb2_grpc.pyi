@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RunnerServiceStub:
-    """Sessions and runs. A person sees only their own."""
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -47,14 +47,14 @@ class RunnerServiceStub:
     ListSessions: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ListSessionsRequest, _runs_pb2.ListSessionsResponse]
     """Newest first. Leaves out sessions that delegation started."""
     GetPrompt: _grpc.UnaryUnaryMultiCallable[_runs_pb2.GetPromptRequest, _runs_pb2.GetPromptResponse]
-    """The system prompt, byte for byte. For managers."""
+    """The system prompt of a new chat of the caller's, byte for byte. For managers."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_runs_pb2.GetStatusRequest, _runs_pb2.GetStatusResponse]
     ScaleHosts: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ScaleHostsRequest, _runs_pb2.ScaleHostsResponse]
     """Sets the number of hosts. For admins."""
 
 @_typing.type_check_only
 class RunnerServiceAsyncStub(RunnerServiceStub):
-    """Sessions and runs. A person sees only their own."""
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     StartRun: _aio.UnaryStreamMultiCallable[_runs_pb2.StartRunRequest, _runs_pb2.StartRunResponse]  # type: ignore[assignment]
@@ -71,13 +71,13 @@ class RunnerServiceAsyncStub(RunnerServiceStub):
     ListSessions: _aio.UnaryUnaryMultiCallable[_runs_pb2.ListSessionsRequest, _runs_pb2.ListSessionsResponse]  # type: ignore[assignment]
     """Newest first. Leaves out sessions that delegation started."""
     GetPrompt: _aio.UnaryUnaryMultiCallable[_runs_pb2.GetPromptRequest, _runs_pb2.GetPromptResponse]  # type: ignore[assignment]
-    """The system prompt, byte for byte. For managers."""
+    """The system prompt of a new chat of the caller's, byte for byte. For managers."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_runs_pb2.GetStatusRequest, _runs_pb2.GetStatusResponse]  # type: ignore[assignment]
     ScaleHosts: _aio.UnaryUnaryMultiCallable[_runs_pb2.ScaleHostsRequest, _runs_pb2.ScaleHostsResponse]  # type: ignore[assignment]
     """Sets the number of hosts. For admins."""
 
 class RunnerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Sessions and runs. A person sees only their own."""
+    """Sessions and runs. A person sees their own, and the shared chats of agents on which they have a role."""
 
     @_abc_1.abstractmethod
     def StartRun(
@@ -134,7 +134,7 @@ class RunnerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _runs_pb2.GetPromptRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runs_pb2.GetPromptResponse, _abc.Awaitable[_runs_pb2.GetPromptResponse]]:
-        """The system prompt, byte for byte. For managers."""
+        """The system prompt of a new chat of the caller's, byte for byte. For managers."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -3,7 +3,90 @@
 from collections.abc import AsyncGenerator, Generator, Iterable
 
 from coterie.connect import AsyncTransport, Transport
-from coterie.v1 import agents_pb2, files_pb2, organization_pb2, people_pb2, providers_pb2, runs_pb2
+from coterie.v1 import access_pb2, agents_pb2, budgets_pb2, files_pb2, memory_pb2, organization_pb2, people_pb2, proposals_pb2, providers_pb2, runs_pb2
+
+
+class FileService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def list_files(self, request: files_pb2.ListFilesRequest) -> files_pb2.ListFilesResponse:
+        return self._transport.unary("/coterie.v1.FileService/ListFiles", request, files_pb2.ListFilesResponse)
+
+    def get_file(self, request: files_pb2.GetFileRequest) -> Generator[files_pb2.GetFileResponse, None, None]:
+        return self._transport.stream("/coterie.v1.FileService/GetFile", request, files_pb2.GetFileResponse)
+
+    def put_file(self, request: Iterable[files_pb2.PutFileRequest]) -> files_pb2.PutFileResponse:
+        return self._transport.upload("/coterie.v1.FileService/PutFile", request, files_pb2.PutFileResponse)
+
+    def delete_file(self, request: files_pb2.DeleteFileRequest) -> files_pb2.DeleteFileResponse:
+        return self._transport.unary("/coterie.v1.FileService/DeleteFile", request, files_pb2.DeleteFileResponse)
+
+    def list_file_versions(self, request: files_pb2.ListFileVersionsRequest) -> files_pb2.ListFileVersionsResponse:
+        return self._transport.unary("/coterie.v1.FileService/ListFileVersions", request, files_pb2.ListFileVersionsResponse)
+
+    def restore_file(self, request: files_pb2.RestoreFileRequest) -> files_pb2.RestoreFileResponse:
+        return self._transport.unary("/coterie.v1.FileService/RestoreFile", request, files_pb2.RestoreFileResponse)
+
+
+class MemoryService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def list_memories(self, request: memory_pb2.ListMemoriesRequest) -> memory_pb2.ListMemoriesResponse:
+        return self._transport.unary("/coterie.v1.MemoryService/ListMemories", request, memory_pb2.ListMemoriesResponse)
+
+    def put_memory(self, request: memory_pb2.PutMemoryRequest) -> memory_pb2.PutMemoryResponse:
+        return self._transport.unary("/coterie.v1.MemoryService/PutMemory", request, memory_pb2.PutMemoryResponse)
+
+    def delete_memory(self, request: memory_pb2.DeleteMemoryRequest) -> memory_pb2.DeleteMemoryResponse:
+        return self._transport.unary("/coterie.v1.MemoryService/DeleteMemory", request, memory_pb2.DeleteMemoryResponse)
+
+
+class ProposalService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def list_proposals(self, request: proposals_pb2.ListProposalsRequest) -> proposals_pb2.ListProposalsResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/ListProposals", request, proposals_pb2.ListProposalsResponse)
+
+    def get_proposal(self, request: proposals_pb2.GetProposalRequest) -> proposals_pb2.GetProposalResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/GetProposal", request, proposals_pb2.GetProposalResponse)
+
+    def approve_proposals(self, request: proposals_pb2.ApproveProposalsRequest) -> proposals_pb2.ApproveProposalsResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/ApproveProposals", request, proposals_pb2.ApproveProposalsResponse)
+
+    def reject_proposals(self, request: proposals_pb2.RejectProposalsRequest) -> proposals_pb2.RejectProposalsResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/RejectProposals", request, proposals_pb2.RejectProposalsResponse)
+
+    def share_proposal(self, request: proposals_pb2.ShareProposalRequest) -> proposals_pb2.ShareProposalResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/ShareProposal", request, proposals_pb2.ShareProposalResponse)
+
+    def undo_proposal(self, request: proposals_pb2.UndoProposalRequest) -> proposals_pb2.UndoProposalResponse:
+        return self._transport.unary("/coterie.v1.ProposalService/UndoProposal", request, proposals_pb2.UndoProposalResponse)
+
+
+class BudgetService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def set_budget(self, request: budgets_pb2.SetBudgetRequest) -> budgets_pb2.SetBudgetResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/SetBudget", request, budgets_pb2.SetBudgetResponse)
+
+    def remove_budget(self, request: budgets_pb2.RemoveBudgetRequest) -> budgets_pb2.RemoveBudgetResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/RemoveBudget", request, budgets_pb2.RemoveBudgetResponse)
+
+    def list_budgets(self, request: budgets_pb2.ListBudgetsRequest) -> budgets_pb2.ListBudgetsResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/ListBudgets", request, budgets_pb2.ListBudgetsResponse)
+
+    def list_usage(self, request: budgets_pb2.ListUsageRequest) -> budgets_pb2.ListUsageResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/ListUsage", request, budgets_pb2.ListUsageResponse)
+
+    def pause(self, request: budgets_pb2.PauseRequest) -> budgets_pb2.PauseResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/Pause", request, budgets_pb2.PauseResponse)
+
+    def resume(self, request: budgets_pb2.ResumeRequest) -> budgets_pb2.ResumeResponse:
+        return self._transport.unary("/coterie.v1.BudgetService/Resume", request, budgets_pb2.ResumeResponse)
 
 
 class RunnerService:
@@ -38,18 +121,15 @@ class RunnerService:
         return self._transport.unary("/coterie.v1.RunnerService/ScaleHosts", request, runs_pb2.ScaleHostsResponse)
 
 
-class FileService:
+class AccessService:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    def list_files(self, request: files_pb2.ListFilesRequest) -> files_pb2.ListFilesResponse:
-        return self._transport.unary("/coterie.v1.FileService/ListFiles", request, files_pb2.ListFilesResponse)
+    def check_access(self, request: access_pb2.CheckAccessRequest) -> access_pb2.CheckAccessResponse:
+        return self._transport.unary("/coterie.v1.AccessService/CheckAccess", request, access_pb2.CheckAccessResponse)
 
-    def get_file(self, request: files_pb2.GetFileRequest) -> Generator[files_pb2.GetFileResponse, None, None]:
-        return self._transport.stream("/coterie.v1.FileService/GetFile", request, files_pb2.GetFileResponse)
-
-    def put_file(self, request: Iterable[files_pb2.PutFileRequest]) -> files_pb2.PutFileResponse:
-        return self._transport.upload("/coterie.v1.FileService/PutFile", request, files_pb2.PutFileResponse)
+    def list_audit_events(self, request: access_pb2.ListAuditEventsRequest) -> access_pb2.ListAuditEventsResponse:
+        return self._transport.unary("/coterie.v1.AccessService/ListAuditEvents", request, access_pb2.ListAuditEventsResponse)
 
 
 class ProviderService:
@@ -138,6 +218,89 @@ class OrganizationService:
         return self._transport.stream("/coterie.v1.OrganizationService/Export", request, organization_pb2.ExportResponse)
 
 
+class AsyncFileService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def list_files(self, request: files_pb2.ListFilesRequest) -> files_pb2.ListFilesResponse:
+        return await self._transport.unary("/coterie.v1.FileService/ListFiles", request, files_pb2.ListFilesResponse)
+
+    def get_file(self, request: files_pb2.GetFileRequest) -> AsyncGenerator[files_pb2.GetFileResponse, None]:
+        return self._transport.stream("/coterie.v1.FileService/GetFile", request, files_pb2.GetFileResponse)
+
+    async def put_file(self, request: Iterable[files_pb2.PutFileRequest]) -> files_pb2.PutFileResponse:
+        return await self._transport.upload("/coterie.v1.FileService/PutFile", request, files_pb2.PutFileResponse)
+
+    async def delete_file(self, request: files_pb2.DeleteFileRequest) -> files_pb2.DeleteFileResponse:
+        return await self._transport.unary("/coterie.v1.FileService/DeleteFile", request, files_pb2.DeleteFileResponse)
+
+    async def list_file_versions(self, request: files_pb2.ListFileVersionsRequest) -> files_pb2.ListFileVersionsResponse:
+        return await self._transport.unary("/coterie.v1.FileService/ListFileVersions", request, files_pb2.ListFileVersionsResponse)
+
+    async def restore_file(self, request: files_pb2.RestoreFileRequest) -> files_pb2.RestoreFileResponse:
+        return await self._transport.unary("/coterie.v1.FileService/RestoreFile", request, files_pb2.RestoreFileResponse)
+
+
+class AsyncMemoryService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def list_memories(self, request: memory_pb2.ListMemoriesRequest) -> memory_pb2.ListMemoriesResponse:
+        return await self._transport.unary("/coterie.v1.MemoryService/ListMemories", request, memory_pb2.ListMemoriesResponse)
+
+    async def put_memory(self, request: memory_pb2.PutMemoryRequest) -> memory_pb2.PutMemoryResponse:
+        return await self._transport.unary("/coterie.v1.MemoryService/PutMemory", request, memory_pb2.PutMemoryResponse)
+
+    async def delete_memory(self, request: memory_pb2.DeleteMemoryRequest) -> memory_pb2.DeleteMemoryResponse:
+        return await self._transport.unary("/coterie.v1.MemoryService/DeleteMemory", request, memory_pb2.DeleteMemoryResponse)
+
+
+class AsyncProposalService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def list_proposals(self, request: proposals_pb2.ListProposalsRequest) -> proposals_pb2.ListProposalsResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/ListProposals", request, proposals_pb2.ListProposalsResponse)
+
+    async def get_proposal(self, request: proposals_pb2.GetProposalRequest) -> proposals_pb2.GetProposalResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/GetProposal", request, proposals_pb2.GetProposalResponse)
+
+    async def approve_proposals(self, request: proposals_pb2.ApproveProposalsRequest) -> proposals_pb2.ApproveProposalsResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/ApproveProposals", request, proposals_pb2.ApproveProposalsResponse)
+
+    async def reject_proposals(self, request: proposals_pb2.RejectProposalsRequest) -> proposals_pb2.RejectProposalsResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/RejectProposals", request, proposals_pb2.RejectProposalsResponse)
+
+    async def share_proposal(self, request: proposals_pb2.ShareProposalRequest) -> proposals_pb2.ShareProposalResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/ShareProposal", request, proposals_pb2.ShareProposalResponse)
+
+    async def undo_proposal(self, request: proposals_pb2.UndoProposalRequest) -> proposals_pb2.UndoProposalResponse:
+        return await self._transport.unary("/coterie.v1.ProposalService/UndoProposal", request, proposals_pb2.UndoProposalResponse)
+
+
+class AsyncBudgetService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def set_budget(self, request: budgets_pb2.SetBudgetRequest) -> budgets_pb2.SetBudgetResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/SetBudget", request, budgets_pb2.SetBudgetResponse)
+
+    async def remove_budget(self, request: budgets_pb2.RemoveBudgetRequest) -> budgets_pb2.RemoveBudgetResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/RemoveBudget", request, budgets_pb2.RemoveBudgetResponse)
+
+    async def list_budgets(self, request: budgets_pb2.ListBudgetsRequest) -> budgets_pb2.ListBudgetsResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/ListBudgets", request, budgets_pb2.ListBudgetsResponse)
+
+    async def list_usage(self, request: budgets_pb2.ListUsageRequest) -> budgets_pb2.ListUsageResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/ListUsage", request, budgets_pb2.ListUsageResponse)
+
+    async def pause(self, request: budgets_pb2.PauseRequest) -> budgets_pb2.PauseResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/Pause", request, budgets_pb2.PauseResponse)
+
+    async def resume(self, request: budgets_pb2.ResumeRequest) -> budgets_pb2.ResumeResponse:
+        return await self._transport.unary("/coterie.v1.BudgetService/Resume", request, budgets_pb2.ResumeResponse)
+
+
 class AsyncRunnerService:
     def __init__(self, transport: AsyncTransport) -> None:
         self._transport = transport
@@ -170,18 +333,15 @@ class AsyncRunnerService:
         return await self._transport.unary("/coterie.v1.RunnerService/ScaleHosts", request, runs_pb2.ScaleHostsResponse)
 
 
-class AsyncFileService:
+class AsyncAccessService:
     def __init__(self, transport: AsyncTransport) -> None:
         self._transport = transport
 
-    async def list_files(self, request: files_pb2.ListFilesRequest) -> files_pb2.ListFilesResponse:
-        return await self._transport.unary("/coterie.v1.FileService/ListFiles", request, files_pb2.ListFilesResponse)
+    async def check_access(self, request: access_pb2.CheckAccessRequest) -> access_pb2.CheckAccessResponse:
+        return await self._transport.unary("/coterie.v1.AccessService/CheckAccess", request, access_pb2.CheckAccessResponse)
 
-    def get_file(self, request: files_pb2.GetFileRequest) -> AsyncGenerator[files_pb2.GetFileResponse, None]:
-        return self._transport.stream("/coterie.v1.FileService/GetFile", request, files_pb2.GetFileResponse)
-
-    async def put_file(self, request: Iterable[files_pb2.PutFileRequest]) -> files_pb2.PutFileResponse:
-        return await self._transport.upload("/coterie.v1.FileService/PutFile", request, files_pb2.PutFileResponse)
+    async def list_audit_events(self, request: access_pb2.ListAuditEventsRequest) -> access_pb2.ListAuditEventsResponse:
+        return await self._transport.unary("/coterie.v1.AccessService/ListAuditEvents", request, access_pb2.ListAuditEventsResponse)
 
 
 class AsyncProviderService:

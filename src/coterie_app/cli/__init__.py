@@ -18,6 +18,10 @@ _MODULES = {
     "agents": ("agents",),
     "runs": ("run", "chat", "runs", "sessions"),
     "files": ("files",),
+    "proposals": ("proposals",),
+    "memory": ("memory",),
+    "budgets": ("budgets", "usage", "pause", "resume"),
+    "access": ("can-i", "audit"),
     "people": ("users", "login", "whoami", "tokens"),
 }
 _COMMANDS = {command: module for module, commands in _MODULES.items() for command in commands}
@@ -32,7 +36,8 @@ class _Commands(click.Group):
             from coterie.names import did_you_mean
 
             ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
 

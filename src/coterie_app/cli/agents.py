@@ -10,7 +10,7 @@ from coterie.client import Client
 from coterie.specs import DEFAULT_TOOLS
 from coterie.v1 import agents_pb2 as pb
 from coterie.v1.runs_pb2 import GetPromptRequest
-from coterie_app.cli.output import json_option, pages, plain, printable, read_text, show, show_table
+from coterie_app.cli.output import confirmed, json_option, pages, plain, printable, read_text, show, show_table
 
 _PUBLIC = ("name", "description", "mode", "department", "level")
 
@@ -21,7 +21,9 @@ def _described(agent: pb.Agent) -> dict[str, Any]:
     spec = plain(agent.spec)
     if not agent.spec.HasField("permissions"):
         return {key: spec[key] for key in _PUBLIC} | {key: about[key] for key in ("role", "retired")}
-    return spec | {key: about[key] for key in ("role", "retired", "revision", "updated_by", "updated_at")}
+    return spec | {
+        key: about[key] for key in ("role", "retired", "revision", "updated_by", "updated_at", "disabled_automations")
+    }
 
 
 @click.group()
@@ -110,11 +112,13 @@ def history(name: str, as_json: bool) -> None:
 
 @agents.command()
 @click.argument("name")
+@click.option("--yes", is_flag=True, help="Do not ask before deleting its memory.")
 @json_option
-def retire(name: str, as_json: bool) -> None:
-    """Hide an agent and stop its runs. Its name, files and history stay."""
-    agent = Client().agents.retire_agent(pb.RetireAgentRequest(name=name)).agent
-    show(as_json, _described(agent), f"Retired {agent.spec.name}.")
+def retire(name: str, yes: bool, as_json: bool) -> None:
+    """Hide an agent, stop its runs and delete its own memory. Its name, files and history stay."""
+    yes = yes or confirmed(f"Retiring {name} deletes its own memory for good. Its files and chats stay. Go on?")
+    agent = Client().agents.retire_agent(pb.RetireAgentRequest(name=name, delete_memory=yes)).agent
+    show(as_json, _described(agent), f"Retired {agent.spec.name}. Its own memory is deleted.")
 
 
 @agents.command()

@@ -73,3 +73,35 @@ def put(agent: str, path: str, local: BinaryIO, as_json: bool) -> None:
 
     file = Client().files.put_file(requests()).file
     show(as_json, plain(file), f"Stored {file.path} ({limits.size(file.size)}).")
+
+
+@files.command()
+@click.argument("agent")
+@click.argument("path")
+@json_option
+def rm(agent: str, path: str, as_json: bool) -> None:
+    """Delete a file. `files undo` brings it back."""
+    Client().files.delete_file(pb.DeleteFileRequest(agent=agent, path=path))
+    show(as_json, {"path": path}, f"Deleted {path}.")
+
+
+@files.command()
+@click.argument("agent")
+@click.argument("path")
+@json_option
+def history(agent: str, path: str, as_json: bool) -> None:
+    """List a file's versions, the newest first."""
+    found = pages(Client().files.list_file_versions, pb.ListFileVersionsRequest(agent=agent, path=path))
+    rows = (plain(v) | {"size": v.file.size if v.file.digest else None} for page in found for v in page.versions)
+    show_table(as_json, rows, ("version", "created_at", "author", "size"), "This file has never existed.")
+
+
+@files.command()
+@click.argument("agent")
+@click.argument("path")
+@click.option("--to", "version", type=click.IntRange(1, 2**31 - 2), help="Go back to this version.")
+@json_option
+def undo(agent: str, path: str, version: int | None, as_json: bool) -> None:
+    """Undo the last change to a file, as a new version."""
+    file = Client().files.restore_file(pb.RestoreFileRequest(agent=agent, path=path, version=version or 0)).file
+    show(as_json, plain(file), f"Restored {file.path}." if file.digest else f"{file.path} is gone again.")

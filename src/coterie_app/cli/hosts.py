@@ -18,6 +18,7 @@ def status(as_json: bool) -> None:
         f"Coterie {answer.version} at {client.login.url} is {'ready' if answer.ready else 'not ready'}.\n"
         f"Default model: {answer.default_model or 'none; see `coterie provider add`'}"
     )
+    text += "".join(f"\nPaused by {stop.by}: {stop.agent or 'every agent'}" for stop in answer.paused)
     show(as_json, plain(answer), text)
     if not as_json:
         columns = ("id", "pid", "sessions", "running", "queued", "draining", "isolated")

@@ -8,6 +8,7 @@ import click
 
 from coterie import limits
 from coterie.names import words
+from coterie.v1.proposals_pb2 import PROPOSAL_KIND_CALL, PROPOSAL_STATUS_PENDING, PROPOSAL_STATUS_TEST, Proposal
 from coterie.v1.runs_pb2 import Run, RunEvent, RunStatus, Usage
 from coterie_app.cli.output import one_line, printable
 
@@ -20,6 +21,15 @@ def describe_usage(usage: Usage) -> str:
     about = "about " if usage.estimated else ""
     cost = f"{about}${usage.cost_usd:.4f}" if usage.HasField("cost_usd") else "cost unknown"
     return f"{about}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
+
+
+def _describe(proposal: Proposal) -> str:
+    if proposal.status == PROPOSAL_STATUS_TEST:
+        return f"* a real run would have done this:\n{proposal.diff.rstrip()}"
+    if proposal.status != PROPOSAL_STATUS_PENDING:
+        return f"* changed {proposal.path}; `coterie proposals undo {proposal.id}` takes that back"
+    waits = f"{proposal.diff}* the run waits" if proposal.kind == PROPOSAL_KIND_CALL else f"* staged {proposal.path}"
+    return f"{waits}: coterie proposals show|approve|reject {proposal.id}"
 
 
 class LiveView:
@@ -81,6 +91,8 @@ class LiveView:
             self._names[event.child.run] = event.child.agent
             self._depths[event.child.run] = self._depths.get(run, 1) + 1
             self.step(f"started (run {event.child.run})", event.child.run)
+        elif kind == "proposal":
+            self.step(_describe(event.proposal), run)
         elif kind == "notice":
             self.step(f"! {event.notice}", run)
         elif kind == "finished":

@@ -10,7 +10,7 @@ from coterie.client import Client
 from coterie.errors import invalid
 from coterie.orgfiles import Folder, FolderError, read_folder, write_folder
 from coterie.v1 import organization_pb2 as pb
-from coterie_app.cli.output import json_option, note, plain, show
+from coterie_app.cli.output import confirmed, json_option, note, plain, show
 
 _SIGNS = {pb.CHANGE_ACTION_CREATE: "+", pb.CHANGE_ACTION_UPDATE: "~", pb.CHANGE_ACTION_REMOVE: "-"}
 _SHOWN = 20
@@ -48,7 +48,7 @@ def _refuse(problems: list[str]) -> None:
         raise invalid("nothing was changed")
 
 
-def _send(directory: Path, prune: bool, dry_run: bool, as_json: bool) -> None:
+def _send(directory: Path, prune: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
     try:
         folder = read_folder(directory)
     except FolderError as error:
@@ -57,8 +57,14 @@ def _send(directory: Path, prune: bool, dry_run: bool, as_json: bool) -> None:
         raise invalid("--prune needs the whole organization's folder, the one that holds agents/")
     service = Client().organization
     answer = service.apply(_requests(folder, pb.ApplyOptions(dry_run=True, prune=prune), ()))
+    loss = answer.losing_memory and f"retiring deletes the memory of {', '.join(answer.losing_memory)} for good"
     if not (dry_run or answer.problems):
-        answer = service.apply(_requests(folder, pb.ApplyOptions(prune=prune), answer.needed_digests))
+        options = pb.ApplyOptions(
+            prune=prune, delete_memory=yes or bool(loss and confirmed(f"Go on? Note that {loss}."))
+        )
+        answer = service.apply(_requests(folder, options, answer.needed_digests))
+    elif loss:
+        answer.notes.append(loss)
     _refuse([folder.locate(problem) for problem in answer.problems])
     _note_some([*folder.notes, *answer.notes], "note: ")
     lines = []
@@ -71,10 +77,11 @@ def _send(directory: Path, prune: bool, dry_run: bool, as_json: bool) -> None:
 @click.command()
 @_folder_argument
 @_prune_option
+@click.option("--yes", is_flag=True, help="Do not ask before deleting the memory of agents that --prune retires.")
 @json_option
-def apply(directory: Path, prune: bool, as_json: bool) -> None:
+def apply(directory: Path, prune: bool, yes: bool, as_json: bool) -> None:
     """Make the organization match the files in DIR."""
-    _send(directory, prune, False, as_json)
+    _send(directory, prune, False, yes, as_json)
 
 
 @click.command()
@@ -83,7 +90,7 @@ def apply(directory: Path, prune: bool, as_json: bool) -> None:
 @json_option
 def diff(directory: Path, prune: bool, as_json: bool) -> None:
     """Show what `apply` would change."""
-    _send(directory, prune, True, as_json)
+    _send(directory, prune, True, False, as_json)
 
 
 @click.command()

@@ -16,7 +16,34 @@ from coterie.names import words
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print only JSON.")
+
+
+_TABLE_ROWS = 50
+
+
+def limit_option(command: Callable[..., None]) -> Callable[..., None]:
+    def or_default(ctx: click.Context, _: object, limit: int | None) -> int | None:
+        return limit or (None if ctx.params["as_json"] else _TABLE_ROWS)
+
+    text = f"[default: {_TABLE_ROWS}, or all with --json]"
+    return click.option("--limit", type=click.IntRange(1, 10**9), callback=or_default, help=text)(command)
+
+
+def with_default(name: str) -> type[click.Group]:
+    """A group that runs one of its commands when none is named."""
+
+    class Group(click.Group):
+        def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+            named = args and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
+            return super().parse_args(ctx, args if named else [name, *args])
+
+    return Group
+
+
+def confirmed(question: str) -> bool:
+    """False where nobody can be asked. A no ends the command."""
+    return sys.stdin.isatty() and click.confirm(question, err=True, abort=True)
 
 
 class _Page(Protocol):

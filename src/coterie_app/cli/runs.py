@@ -1,8 +1,10 @@
 """`run`, `chat`, `runs` and `sessions`."""
 
+import re
 import sys
 from contextlib import closing, suppress
 from itertools import islice
+from pathlib import Path
 
 import click
 
@@ -12,12 +14,27 @@ from coterie.errors import Code, CoterieError, invalid
 from coterie.v1 import runs_pb2 as pb
 from coterie.v1.agents_pb2 import GetAgentRequest
 from coterie_app.cli.live import LiveView, describe_usage, status_of
-from coterie_app.cli.output import json_option, note, pages, plain, read_text, show, show_table
+from coterie_app.cli.output import json_option, limit_option, note, pages, plain, read_text, show, show_table
 
 _session_option = click.option("--session", default="", metavar="ID", help="Go on in this session.")
 _agent_option = click.option("--agent", default="", help="Only those with this agent.")
-_limit_option = click.option("--limit", type=click.IntRange(1), help="[default: 50, or all with --json]")
-_TABLE_ROWS = 50
+_test_option = click.option("--test", is_flag=True, help="Write nothing, and show what would have been written.")
+_SELECTION = re.compile(r"(.+):(\d{1,9})(?:-(\d{1,9}))?")
+
+
+def _attachment(given: str, *, local: bool) -> pb.Attachment:
+    selection = None if local and Path(given).exists() else _SELECTION.fullmatch(given)
+    name, attachment = selection[1] if selection else given, pb.Attachment()
+    if selection:
+        attachment.first_line, attachment.last_line = int(selection[2]), int(selection[3] or selection[2])
+    if not local:
+        attachment.path = name
+        return attachment
+    with open(name, "rb") as file:
+        attachment.name, attachment.data = Path(name).name, file.read(limits.REQUEST_BYTES + 1)
+    if len(attachment.data) > limits.REQUEST_BYTES:
+        raise invalid(f"{name} is larger than {limits.size(limits.REQUEST_BYTES)}, the most to attach")
+    return attachment
 
 
 def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as_json: bool) -> pb.Run:
@@ -63,6 +80,10 @@ def _describe(run: pb.Run) -> str:
         "with children": run.children and describe_usage(run.tree_usage),
         "parent": run.parent,
         "children": " ".join(run.children),
+        "test": run.test and "nothing was written",
+        "attachments": ", ".join(run.attachments),
+        "proposals": ", ".join(f"{proposal.id} ({proposal.path})" for proposal in run.proposals),
+        "warnings": "; ".join(run.warnings),
         "error": run.error,
     }
     head = "\n".join(f"{name}: {value}" for name, value in facts.items() if value)
@@ -74,16 +95,32 @@ def _describe(run: pb.Run) -> str:
 @click.argument("text")
 @_session_option
 @click.option("--detach", is_flag=True, help="Print the run's id once it is stored, and leave.")
+@_test_option
+@click.option("--attach", multiple=True, metavar="FILE[:FROM-TO]", help="A local text file or image, or some lines.")
+@click.option("--file", "paths", multiple=True, metavar="PATH[:FROM-TO]", help="Likewise, one of the agent's files.")
 @click.option("--request-id", default="", help="A repeat with the same id attaches to the first run.")
 @json_option
-def run(agent: str, text: str, session: str, detach: bool, request_id: str, as_json: bool) -> None:
+def run(
+    agent: str,
+    text: str,
+    session: str,
+    detach: bool,
+    test: bool,
+    attach: tuple[str, ...],
+    paths: tuple[str, ...],
+    request_id: str,
+    as_json: bool,
+) -> None:
     """Send TEXT to AGENT and stream the answer. With - for TEXT, it is read from standard input."""
     if text == "-":
         if len(data := sys.stdin.buffer.read(limits.INPUT_BYTES + 1)) > limits.INPUT_BYTES:
             raise invalid(f"a message may have {limits.size(limits.INPUT_BYTES)}; put longer text in a file")
         text = read_text(data, "the input")
     client = Client()
-    request = pb.StartRunRequest(agent=agent, text=text, session=session.strip(), request_id=request_id)
+    request = pb.StartRunRequest(agent=agent, text=text, session=session.strip(), request_id=request_id, test=test)
+    request.attachments.extend(
+        [*(_attachment(a, local=True) for a in attach), *(_attachment(p, local=False) for p in paths)]
+    )
     if not detach:
         return _require_success(_follow(client, request, as_json))
     request.detail = pb.DETAIL_OUTCOME
@@ -95,8 +132,9 @@ def run(agent: str, text: str, session: str, detach: bool, request_id: str, as_j
 @click.command()
 @click.argument("agent")
 @_session_option
+@_test_option
 @json_option
-def chat(agent: str, session: str, as_json: bool) -> None:
+def chat(agent: str, session: str, test: bool, as_json: bool) -> None:
     """Talk with AGENT, a line a message. Ctrl-C stops an answer, and Ctrl-D leaves."""
     client = Client()
     name = client.agents.get_agent(GetAgentRequest(name=agent)).agent.spec.name
@@ -109,7 +147,9 @@ def chat(agent: str, session: str, as_json: bool) -> None:
     with suppress(EOFError):
         while (text := input("you> " if interactive else "")).strip() not in ("/exit", "/quit"):
             if text.strip():
-                request = pb.StartRunRequest(agent=name, text=text.encode(errors="replace").decode(), session=session)
+                request = pb.StartRunRequest(
+                    agent=name, text=text.encode(errors="replace").decode(), session=session, test=test
+                )
                 last = _follow(client, request, as_json)
                 session = last.session
                 if last.error:
@@ -128,11 +168,10 @@ def runs() -> None:
 @runs.command("list")
 @_agent_option
 @click.option("--session", default="", metavar="ID", help="Only those in this session.")
-@_limit_option
+@limit_option
 @json_option
 def list_runs(agent: str, session: str, limit: int | None, as_json: bool) -> None:
-    """List your runs, the newest first."""
-    limit = limit or (None if as_json else _TABLE_ROWS)
+    """List your runs, the newest first. With --agent, its shared chats are among them."""
     request = pb.ListRunsRequest(agent=agent, session=session, page_size=min(limit or 0, limits.MAX_PAGE))
     found = (run for page in pages(Client().runner.list_runs, request) for run in page.runs)
     show_table(as_json, map(plain, islice(found, limit)), ("id", "agent", "status", "created_at", "input"), "No runs.")
@@ -172,11 +211,10 @@ def sessions() -> None:
 
 @sessions.command("list")
 @_agent_option
-@_limit_option
+@limit_option
 @json_option
 def list_sessions(agent: str, limit: int | None, as_json: bool) -> None:
     """List your sessions, the newest first."""
-    limit = limit or (None if as_json else _TABLE_ROWS)
     request = pb.ListSessionsRequest(agent=agent, page_size=min(limit or 0, limits.MAX_PAGE))
     found = (session for page in pages(Client().runner.list_sessions, request) for session in page.sessions)
     show_table(as_json, map(plain, islice(found, limit)), ("id", "agent", "created_at", "title"), "No sessions.")

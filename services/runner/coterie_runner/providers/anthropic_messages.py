@@ -105,7 +105,7 @@ def _encode(provider: str, model: str, request: Request, max_output_tokens: int 
     return msgspec.json.encode(body)
 
 
-def _messages(turns: list[str | history.Step]) -> list[dict[str, Any]]:
+def _messages(turns: list[history.Said | history.Step]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
 
     def add(role: str, blocks: list[dict[str, Any]]) -> None:
@@ -115,8 +115,13 @@ def _messages(turns: list[str | history.Step]) -> list[dict[str, Any]]:
             messages.append({"role": role, "content": blocks})
 
     for turn in turns:
-        if isinstance(turn, str):
-            add("user", [{"type": "text", "text": turn}])
+        if isinstance(turn, history.Said):
+            # msgspec writes bytes as base64.
+            sources = ({"type": "base64", "media_type": image.media_type, "data": image.data} for image in turn.images)
+            add(
+                "user",
+                [*({"type": "image", "source": source} for source in sources), {"type": "text", "text": turn.text}],
+            )
             continue
         blocks = [_block(part) for part in turn.parts]
         if turn.resumable and isinstance(text := turn.parts[-1], str):

@@ -1,5 +1,6 @@
 """Turns the bytes of an answer into a reply: the part that is the same in both wire formats. No I/O."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
@@ -15,11 +16,13 @@ from coterie_runner.providers.interface import Fault, ModelError
 # Room for a whole answer in one frame, with JSON's escapes.
 _LINE_BYTES = 2 * limits.ANSWER_BYTES
 _SPLIT_FRAME_BYTES = 64 * limits.KB
+_FIRST_HALF = re.compile(rb'\\ud[89ab][0-9a-f]{2}(?=")', re.IGNORECASE)
+_SECOND_HALF = re.compile(rb'(?<=")\\ud[c-f][0-9a-f]{2}', re.IGNORECASE)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 # What a call or a block counts for besides its content, so that endless empty ones reach the limit too.
 PART_BYTES = 64
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Count = Annotated[int, msgspec.Meta(ge=-(2**40), le=2**40)]
 
 
 class Decoder(ABC):
@@ -39,6 +42,7 @@ class Decoder(ABC):
         self._size = 0
         self._line = bytearray()
         self._split_frame = b""
+        self._first_half = b""
         self._preamble = bytearray()
 
     @abstractmethod
@@ -88,6 +92,8 @@ class Decoder(ABC):
         for part in parts[:-1] if stop == STOP_LENGTH else parts:
             if part.HasField("call") and not part.call.arguments.strip():
                 part.call.arguments = "{}"
+        if self.usage and any(count < 0 for _, count in self.usage.ListFields()):  # Some servers say -1 for unknown.
+            self.usage = None
         return Reply(parts=parts, stop=stop, stop_detail=self.reason, usage=self.usage)
 
     def _read(self, lines: list[bytes]) -> None:
@@ -111,10 +117,20 @@ class Decoder(ABC):
             self.frames += 1
         elif not data.startswith(b"{"):  # A keep-alive.
             pass
+        elif (mended := self._join_surrogates(data)) != data:
+            self._read([b"data:" + mended])
         elif "truncated" in str(error) and len(data) < _SPLIT_FRAME_BYTES:  # It may go on in the next line.
             self._split_frame = data
         elif not self.reason:
             raise ModelError(Fault.TRANSIENT, f"the stream has a frame that cannot be read: {error}")
+
+    def _join_surrogates(self, data: bytes) -> bytes:
+        """Servers whose strings are UTF-16 may end a delta in the middle of a character."""
+        first_half, self._first_half = self._first_half, b""
+        data = _SECOND_HALF.sub(lambda half: first_half + half[0] if first_half else rb"\ufffd", data, 1)
+        if half := _FIRST_HALF.search(data):
+            self._first_half, data = half[0], data[: half.start()] + data[half.end() :]
+        return data
 
     def _take_text(self) -> str:
         text = "".join(self._fresh)

@@ -3,16 +3,17 @@
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
-from coterie.internal.v1.journal_pb2 import STOP_PAUSE, Message, Reply
+from coterie.internal.v1.journal_pb2 import STOP_PAUSE, Image, Message, Reply
 
 Fields = dict[str, msgspec.Raw]
 """A JSON object whose values are passed on unread."""
 
 _GO_ON = "Continue."
+_ONLY_IMAGES = "(See the attachment.)"
 _NO_OUTPUT = "(no output)"
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _NOT_IN_TOOL_NAME = re.compile(r"[^a-zA-Z0-9_-]")
@@ -28,6 +29,14 @@ class Call:
     extra: Fields | None
     result: str = _NO_OUTPUT
     is_error: bool = False
+
+
+@dataclass(slots=True)
+class Said:
+    """What the user says before the model's next step."""
+
+    text: str
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -49,20 +58,23 @@ class Target:
     resumes: bool = False
 
 
-def turns(messages: Sequence[Message], target: Target) -> list[str | Step]:
+def turns(messages: Sequence[Message], target: Target) -> list[Said | Step]:
     """The user's texts and the model's steps. No text is blank, no two are adjacent, and the model is next."""
-    found: list[str | Step] = []
+    found: list[Said | Step] = []
     ids: set[str] = set()
     unanswered: list[Call] = []
     for message in messages:
         kind = message.WhichOneof("kind")
         if kind == "user":
             if _blank(text := message.user):
-                continue
-            if found and isinstance(found[-1], str):
-                found[-1] += "\n\n" + text
+                if not message.images:
+                    continue
+                text = _ONLY_IMAGES
+            if found and isinstance(said := found[-1], Said):
+                said.text += "\n\n" + text
             else:
-                found.append(text)
+                found.append(said := Said(text))
+            said.images += message.images
         elif kind == "reply":
             step = _step(message.reply, target, ids)
             if step.parts:
@@ -78,10 +90,10 @@ def turns(messages: Sequence[Message], target: Target) -> list[str | Step]:
     return found
 
 
-def _give_floor(found: list[str | Step]) -> None:
+def _give_floor(found: list[Said | Step]) -> None:
     """Most models refuse to speak first, or twice in a row."""
     if not found or (isinstance(last := found[-1], Step) and not last.calls and not last.resumable):
-        found.append(_GO_ON)
+        found.append(Said(_GO_ON))
 
 
 def _step(reply: Reply, target: Target, ids: set[str]) -> Step:

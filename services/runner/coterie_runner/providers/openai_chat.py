@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions format, which most local servers and many other vendors speak too."""
 
+import base64
 import re
 from collections.abc import Callable
 from typing import Any
@@ -69,10 +70,10 @@ def _messages(provider: str, model: str, request: Request) -> list[dict[str, Any
     system = "\n\n".join(text for text in (request.prompt, request.instructions) if text.strip())
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     for turn in history.turns(request.messages, target):
-        if isinstance(turn, str):
+        if isinstance(turn, history.Said):
             if mistral and messages and messages[-1]["role"] == "tool":  # It lets no user follow a tool.
                 messages.append({"role": "assistant", "content": "(interrupted)"})
-            messages.append({"role": "user", "content": turn})
+            messages.append({"role": "user", "content": _with_images(turn) if turn.images else turn.text})
             continue
         message = _assistant(turn)
         messages.append(message)
@@ -82,6 +83,11 @@ def _messages(provider: str, model: str, request: Request) -> list[dict[str, Any
                 message["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
             messages += [{"role": "tool", "tool_call_id": call.id, "content": call.result} for call in turn.calls]
     return messages
+
+
+def _with_images(said: history.Said) -> list[dict[str, Any]]:
+    urls = (f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}" for image in said.images)
+    return [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": said.text}]
 
 
 def _assistant(step: history.Step) -> dict[str, Any]:

@@ -1,5 +1,14 @@
-"""The tools that agents can have. To add one, write it beside these and list it here."""
+"""The tools that agents can have. To add one, write it beside these, and list it here and in `coterie.tool_rights`."""
 
-from coterie_runner.tools import delegation, files
+from coterie_runner.tools import delegation, files, memory, writing
 
-TOOLS = {tool.offer.name: tool for tool in (files.files_list, files.files_read, delegation.delegate)}
+TOOLS = {
+    tool.offer.name: tool
+    for tool in (
+        *(files.files_list, files.files_read),
+        *(writing.files_write, writing.files_edit, writing.files_move, writing.files_delete),
+        *(memory.memory_save, memory.memory_read, memory.memory_forget),
+        delegation.delegate,
+        writing.setup_complete,
+    )
+}

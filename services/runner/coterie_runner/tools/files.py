@@ -6,9 +6,12 @@ from typing import Annotated
 from msgspec import Meta
 
 from coterie import limits
+from coterie.access import Action
 from coterie.errors import invalid
+from coterie.v1.files_pb2 import File
 from coterie.v1.runs_pb2 import ToolCall
-from coterie_runner.tools.tool import tool
+from coterie_runner.tools.changes import as_staged
+from coterie_runner.tools.tool import Outcome, tool
 from coterie_runner.turn import Turn
 
 _LISTED = 300
@@ -16,17 +19,17 @@ _LISTED = 300
 _PART_BYTES = limits.TOOL_RESULT_BYTES - 4 * limits.KB
 
 
-@tool(group="files", switch="read_workspace", idempotent=True)
+@tool(idempotent=True)
 async def files_list(
     turn: Turn,
     call: ToolCall,
     path: Annotated[str, Meta(description="A folder, such as knowledge/. Leave it out to list everything.")] = "",
     after: Annotated[str, Meta(description="Go on after this path.")] = "",
-) -> str:
+) -> Outcome:
     """List your files, with their sizes. Reference material is under knowledge/."""
     if not after.isprintable():
         raise invalid("`after` must be a path from an earlier list")
-    files = await turn.equipment.workspace.below(turn.user, turn.agent, path, after, _LISTED + 1)
+    files = await turn.equipment.workspace.files.below(turn.who, turn.agent, path, after, _LISTED + 1)
     lines: list[str] = []
     size = 0
     for index, file in enumerate(files):
@@ -35,22 +38,29 @@ async def files_list(
             break
         lines.append(f"{file.path} ({limits.size(file.size)})")
         size += len(lines[-1].encode()) + 1
-    return "\n".join(lines) or "There are no files here."
+    personal = any(file.path.startswith("users/") for file in files)
+    return Outcome("\n".join(lines) or "There are no files here.", personal_data=personal)
 
 
-@tool(group="files", switch="read_workspace", idempotent=True)
+@tool(idempotent=True)
 async def files_read(
     turn: Turn,
     call: ToolCall,
     path: Annotated[str, Meta(description="As files_list shows it, such as knowledge/plan.md.")],
     offset: Annotated[int, Meta(ge=0, description="The byte to start from.")] = 0,
-) -> str:
+) -> Outcome:
     """Read a text file. A long one comes in parts."""
-    workspace = turn.equipment.workspace
-    file = await workspace.find(turn.user, turn.agent, path)
+    files = turn.equipment.workspace.files
+    file = as_staged(turn, await files.current(turn.who, turn.agent, Action.READ, path))
+    if not file.digest:
+        raise await files.absence(turn.who, turn.agent, path)
+    return Outcome(await _part(turn, file, offset), personal_data=file.path.startswith("users/"))
+
+
+async def _part(turn: Turn, file: File, offset: int) -> str:
     if offset >= file.size:
         return f"[{file.path} has {file.size} bytes, and nothing from offset {offset} on.]"
-    data = await workspace.read(file, offset, _PART_BYTES)
+    data = await turn.equipment.workspace.files.read(file, offset, _PART_BYTES)
     if b"\0" in data:
         raise invalid(f"{file.path} is not a UTF-8 text file, so it cannot be read")
     end = offset + len(data)

@@ -62,16 +62,31 @@ class Task(_message.Message):
     CHAIN_FIELD_NUMBER: _builtins.int
     TO_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    AS_AGENT_FIELD_NUMBER: _builtins.int
+    SHARED_WITH_FIELD_NUMBER: _builtins.int
+    TEST_FIELD_NUMBER: _builtins.int
+    PERSONAL_DATA_FIELD_NUMBER: _builtins.int
+    ALLOWANCE_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Derived from the parent and its tool call, so that a repeat attaches to the same child."""
     parent: _builtins.str
     user_id: _builtins.str
     to: _builtins.str
     text: _builtins.str
+    as_agent: _builtins.bool
+    """As on the parent's run."""
+    test: _builtins.bool
+    personal_data: _builtins.bool
+    allowance: _builtins.int
+    approved: _builtins.bool
+    """The person has agreed that this task goes into a shared history."""
     @_builtins.property
     def chain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The agents from the top of the tree down to the parent's."""
 
+    @_builtins.property
+    def shared_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -81,10 +96,16 @@ class Task(_message.Message):
         chain: _abc.Iterable[_builtins.str] | None = ...,
         to: _builtins.str = ...,
         text: _builtins.str = ...,
+        as_agent: _builtins.bool = ...,
+        shared_with: _abc.Iterable[_builtins.str] | None = ...,
+        test: _builtins.bool = ...,
+        personal_data: _builtins.bool = ...,
+        allowance: _builtins.int = ...,
+        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "parent", b"parent", "run", b"run", "text", b"text", "to", b"to", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "approved", b"approved", "as_agent", b"as_agent", "chain", b"chain", "parent", b"parent", "personal_data", b"personal_data", "run", b"run", "shared_with", b"shared_with", "test", b"test", "text", b"text", "to", b"to", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,6 +230,36 @@ class AdoptResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AdoptResponse: _TypeAlias = AdoptResponse  # noqa: Y015
+
+@_typing.final
+class NudgeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NudgeRequest: _TypeAlias = NudgeRequest  # noqa: Y015
+
+@_typing.final
+class NudgeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NudgeResponse: _TypeAlias = NudgeResponse  # noqa: Y015
 
 @_typing.final
 class PingRequest(_message.Message):

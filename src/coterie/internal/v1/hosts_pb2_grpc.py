@@ -50,6 +50,11 @@ class HostServiceStub:
                 request_serializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptRequest.SerializeToString,
                 response_deserializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptResponse.FromString,
                 _registered_method=True)
+        self.Nudge = channel.unary_unary(
+                '/coterie.internal.v1.HostService/Nudge',
+                request_serializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeRequest.SerializeToString,
+                response_deserializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeResponse.FromString,
+                _registered_method=True)
         self.Ping = channel.unary_unary(
                 '/coterie.internal.v1.HostService/Ping',
                 request_serializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.PingRequest.SerializeToString,
@@ -91,6 +96,13 @@ class HostServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Nudge(self, request, context):
+        """Says that a call which some run waits on has been decided.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Ping(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -127,6 +139,11 @@ def add_HostServiceServicer_to_server(servicer, server):
                     servicer.Adopt,
                     request_deserializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptRequest.FromString,
                     response_serializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptResponse.SerializeToString,
+            ),
+            'Nudge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Nudge,
+                    request_deserializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeRequest.FromString,
+                    response_serializer=coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeResponse.SerializeToString,
             ),
             'Ping': grpc.unary_unary_rpc_method_handler(
                     servicer.Ping,
@@ -226,6 +243,33 @@ class HostService:
             '/coterie.internal.v1.HostService/Adopt',
             coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptRequest.SerializeToString,
             coterie_dot_internal_dot_v1_dot_hosts__pb2.AdoptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Nudge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.internal.v1.HostService/Nudge',
+            coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeRequest.SerializeToString,
+            coterie_dot_internal_dot_v1_dot_hosts__pb2.NudgeResponse.FromString,
             options,
             channel_credentials,
             insecure,

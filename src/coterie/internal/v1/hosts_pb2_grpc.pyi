@@ -38,6 +38,8 @@ class HostServiceStub:
     CancelChild: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.CancelChildRequest, _hosts_pb2.CancelChildResponse]
     Adopt: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.AdoptRequest, _hosts_pb2.AdoptResponse]
     """Takes sessions that have no owner and goes on with their runs."""
+    Nudge: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.NudgeRequest, _hosts_pb2.NudgeResponse]
+    """Says that a call which some run waits on has been decided."""
     Ping: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.PingRequest, _hosts_pb2.PingResponse]
     Drain: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.DrainRequest, _hosts_pb2.DrainResponse]
     """Hands every session over at the end of its current step, and then exits."""
@@ -53,6 +55,8 @@ class HostServiceAsyncStub(HostServiceStub):
     CancelChild: _aio.UnaryUnaryMultiCallable[_hosts_pb2.CancelChildRequest, _hosts_pb2.CancelChildResponse]  # type: ignore[assignment]
     Adopt: _aio.UnaryUnaryMultiCallable[_hosts_pb2.AdoptRequest, _hosts_pb2.AdoptResponse]  # type: ignore[assignment]
     """Takes sessions that have no owner and goes on with their runs."""
+    Nudge: _aio.UnaryUnaryMultiCallable[_hosts_pb2.NudgeRequest, _hosts_pb2.NudgeResponse]  # type: ignore[assignment]
+    """Says that a call which some run waits on has been decided."""
     Ping: _aio.UnaryUnaryMultiCallable[_hosts_pb2.PingRequest, _hosts_pb2.PingResponse]  # type: ignore[assignment]
     Drain: _aio.UnaryUnaryMultiCallable[_hosts_pb2.DrainRequest, _hosts_pb2.DrainResponse]  # type: ignore[assignment]
     """Hands every session over at the end of its current step, and then exits."""
@@ -83,6 +87,14 @@ class HostServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_hosts_pb2.AdoptResponse, _abc.Awaitable[_hosts_pb2.AdoptResponse]]:
         """Takes sessions that have no owner and goes on with their runs."""
+
+    @_abc_1.abstractmethod
+    def Nudge(
+        self,
+        request: _hosts_pb2.NudgeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_hosts_pb2.NudgeResponse, _abc.Awaitable[_hosts_pb2.NudgeResponse]]:
+        """Says that a call which some run waits on has been decided."""
 
     @_abc_1.abstractmethod
     def Ping(

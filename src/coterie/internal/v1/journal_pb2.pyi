@@ -4,6 +4,8 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from coterie.internal.v1 import changes_pb2 as _changes_pb2
+from coterie.v1 import proposals_pb2 as _proposals_pb2
 from coterie.v1 import runs_pb2 as _runs_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -98,6 +100,7 @@ class Reply(_message.Message):
     STOP_DETAIL_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    PERSONAL_DATA_FIELD_NUMBER: _builtins.int
     provider: _builtins.str
     """The names of the provider and the model. `opaque` and `call_extra` go back only to the same provider."""
     model: _builtins.str
@@ -105,6 +108,8 @@ class Reply(_message.Message):
     stop_detail: _builtins.str
     attempt: _builtins.str
     """Names the attempt whose deltas were this reply's text."""
+    personal_data: _builtins.bool
+    """Its prompt held personal context or memory."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -121,10 +126,11 @@ class Reply(_message.Message):
         stop_detail: _builtins.str = ...,
         usage: _runs_pb2.Usage | None = ...,
         attempt: _builtins.str = ...,
+        personal_data: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "model", b"model", "parts", b"parts", "provider", b"provider", "stop", b"stop", "stop_detail", b"stop_detail", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "model", b"model", "parts", b"parts", "personal_data", b"personal_data", "provider", b"provider", "stop", b"stop", "stop_detail", b"stop_detail", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -139,27 +145,55 @@ class Message(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     @_builtins.property
     def reply(self) -> Global___Reply: ...
     @_builtins.property
     def result(self) -> _runs_pb2.ToolResult: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """With a user's message."""
+
     def __init__(
         self,
         *,
         user: _builtins.str = ...,
         reply: Global___Reply | None = ...,
         result: _runs_pb2.ToolResult | None = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reply", b"reply", "result", b"result", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reply", b"reply", "result", b"result", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "kind", b"kind", "reply", b"reply", "result", b"result", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["user", "reply", "result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    media_type: _builtins.str
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        media_type: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):
@@ -169,21 +203,37 @@ class Accepted(_message.Message):
 
     RUN_FIELD_NUMBER: _builtins.int
     CHAIN_FIELD_NUMBER: _builtins.int
+    USER_ID_FIELD_NUMBER: _builtins.int
+    ALLOWANCE_FIELD_NUMBER: _builtins.int
+    ATTACHED_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """The person whom it works for, or who sponsors it."""
+    allowance: _builtins.int
+    """The tokens that it may use, with all that it delegates."""
+    attached: _builtins.str
+    """What the model is shown after the input: the attached text, fenced, and the images."""
     @_builtins.property
     def run(self) -> _runs_pb2.Run: ...
     @_builtins.property
     def chain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the agents that delegated down to this run, the first one first."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
     def __init__(
         self,
         *,
         run: _runs_pb2.Run | None = ...,
         chain: _abc.Iterable[_builtins.str] | None = ...,
+        user_id: _builtins.str = ...,
+        allowance: _builtins.int = ...,
+        attached: _builtins.str = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "attached", b"attached", "chain", b"chain", "images", b"images", "run", b"run", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,26 +257,111 @@ class Started(_message.Message):
 Global___Started: _TypeAlias = Started  # noqa: Y015
 
 @_typing.final
+class Delegated(_message.Message):
+    """A call has been handed to a child."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHILD_FIELD_NUMBER: _builtins.int
+    ALLOWANCE_FIELD_NUMBER: _builtins.int
+    allowance: _builtins.int
+    """The part of the run's allowance that the child has until it ends."""
+    @_builtins.property
+    def child(self) -> _runs_pb2.Child: ...
+    def __init__(
+        self,
+        *,
+        child: _runs_pb2.Child | None = ...,
+        allowance: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "child", b"child"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Delegated: _TypeAlias = Delegated  # noqa: Y015
+
+@_typing.final
+class Asked(_message.Message):
+    """A call waits for a person's decision."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    @_builtins.property
+    def proposal(self) -> _proposals_pb2.Proposal: ...
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        proposal: _proposals_pb2.Proposal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "proposal", b"proposal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Asked: _TypeAlias = Asked  # noqa: Y015
+
+@_typing.final
+class Approved(_message.Message):
+    """That call was approved, and may have started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Approved: _TypeAlias = Approved  # noqa: Y015
+
+@_typing.final
 class ToolDone(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESULT_FIELD_NUMBER: _builtins.int
     CHILD_USAGE_FIELD_NUMBER: _builtins.int
+    CHILD_PROPOSALS_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    PERSONAL_DATA_FIELD_NUMBER: _builtins.int
+    personal_data: _builtins.bool
     @_builtins.property
     def result(self) -> _runs_pb2.ToolResult: ...
     @_builtins.property
     def child_usage(self) -> _runs_pb2.Usage:
-        """What a child that this call waited for has used."""
+        """What a child that this call waited for has used and staged."""
+
+    @_builtins.property
+    def child_proposals(self) -> _containers.RepeatedCompositeFieldContainer[_proposals_pb2.Proposal]: ...
+    @_builtins.property
+    def proposal(self) -> _changes_pb2.StoredProposal:
+        """What the call itself staged or changed."""
 
     def __init__(
         self,
         *,
         result: _runs_pb2.ToolResult | None = ...,
         child_usage: _runs_pb2.Usage | None = ...,
+        child_proposals: _abc.Iterable[_proposals_pb2.Proposal] | None = ...,
+        proposal: _changes_pb2.StoredProposal | None = ...,
+        personal_data: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["child_usage", b"child_usage", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["child_usage", b"child_usage", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_usage", b"child_usage", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_proposals", b"child_proposals", "child_usage", b"child_usage", "personal_data", b"personal_data", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,8 +376,10 @@ class Checkpoint(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     INPUT_AT_FIELD_NUMBER: _builtins.int
+    PERSONAL_DATA_FIELD_NUMBER: _builtins.int
     input_at: _builtins.int
     """The index of the input of the run that is under way."""
+    personal_data: _builtins.bool
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -253,10 +390,11 @@ class Checkpoint(_message.Message):
         messages: _abc.Iterable[Global___Message] | None = ...,
         usage: _runs_pb2.Usage | None = ...,
         input_at: _builtins.int = ...,
+        personal_data: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_at", b"input_at", "messages", b"messages", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_at", b"input_at", "messages", b"messages", "personal_data", b"personal_data", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,7 +408,13 @@ class Notice(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    warning: _builtins.bool
+    """It stays on the run."""
+    held: _builtins.bool
+    """Set when an emergency stop begins or ends to hold the run."""
     @_builtins.property
     def usage(self) -> _runs_pb2.Usage:
         """What a failed attempt used."""
@@ -280,12 +424,16 @@ class Notice(_message.Message):
         *,
         text: _builtins.str = ...,
         usage: _runs_pb2.Usage | None = ...,
+        warning: _builtins.bool = ...,
+        held: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_held", b"_held", "held", b"held", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held", b"_held", "held", b"held", "text", b"text", "usage", b"usage", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__held: _TypeAlias = _typing.Literal["held"]  # noqa: Y015
+    _WhichOneofArgType__held: _TypeAlias = _typing.Literal["_held", b"_held"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__held) -> _WhichOneofReturnType__held | None: ...
 
 Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
@@ -297,17 +445,24 @@ class Stopping(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    OVER_BUDGET_FIELD_NUMBER: _builtins.int
+    TOO_LONG_FIELD_NUMBER: _builtins.int
     status: _runs_pb2.RunStatus.ValueType
     error: _builtins.str
+    over_budget: _builtins.bool
+    too_long: _builtins.bool
+    """Its input fits no model, so it is left out of the conversation."""
     def __init__(
         self,
         *,
         status: _runs_pb2.RunStatus.ValueType = ...,
         error: _builtins.str = ...,
+        over_budget: _builtins.bool = ...,
+        too_long: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "over_budget", b"over_budget", "status", b"status", "too_long", b"too_long"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,12 +512,14 @@ class Entry(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
-    CHILD_FIELD_NUMBER: _builtins.int
+    DELEGATED_FIELD_NUMBER: _builtins.int
     TOOL_DONE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     run: _builtins.str
     time: _builtins.int
@@ -376,7 +533,7 @@ class Entry(_message.Message):
     @_builtins.property
     def reply(self) -> Global___Reply: ...
     @_builtins.property
-    def child(self) -> _runs_pb2.Child: ...
+    def delegated(self) -> Global___Delegated: ...
     @_builtins.property
     def tool_done(self) -> Global___ToolDone: ...
     @_builtins.property
@@ -387,6 +544,10 @@ class Entry(_message.Message):
     def stopping(self) -> Global___Stopping: ...
     @_builtins.property
     def ended(self) -> Global___Ended: ...
+    @_builtins.property
+    def asked(self) -> Global___Asked: ...
+    @_builtins.property
+    def approved(self) -> Global___Approved: ...
     def __init__(
         self,
         *,
@@ -397,18 +558,20 @@ class Entry(_message.Message):
         accepted: Global___Accepted | None = ...,
         started: Global___Started | None = ...,
         reply: Global___Reply | None = ...,
-        child: _runs_pb2.Child | None = ...,
+        delegated: Global___Delegated | None = ...,
         tool_done: Global___ToolDone | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
         notice: Global___Notice | None = ...,
         stopping: Global___Stopping | None = ...,
         ended: Global___Ended | None = ...,
+        asked: Global___Asked | None = ...,
+        approved: Global___Approved | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "checkpoint", b"checkpoint", "child", b"child", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "started", b"started", "stopping", b"stopping", "tool_done", b"tool_done"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "delegated", b"delegated", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "started", b"started", "stopping", b"stopping", "tool_done", b"tool_done"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "checkpoint", b"checkpoint", "child", b"child", "elapsed", b"elapsed", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "run", b"run", "seq", b"seq", "started", b"started", "stopping", b"stopping", "time", b"time", "tool_done", b"tool_done"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "delegated", b"delegated", "elapsed", b"elapsed", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "run", b"run", "seq", b"seq", "started", b"started", "stopping", b"stopping", "time", b"time", "tool_done", b"tool_done"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "started", "reply", "child", "tool_done", "checkpoint", "notice", "stopping", "ended"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "started", "reply", "delegated", "tool_done", "checkpoint", "notice", "stopping", "ended", "asked", "approved"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -22,40 +22,44 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from coterie.internal.v1 import changes_pb2 as coterie_dot_internal_dot_v1_dot_changes__pb2
+from coterie.v1 import access_pb2 as coterie_dot_v1_dot_access__pb2
 from coterie.v1 import files_pb2 as coterie_dot_v1_dot_files__pb2
 from coterie.v1 import providers_pb2 as coterie_dot_v1_dot_providers__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"coterie/internal/v1/registry.proto\x12\x13\x63oterie.internal.v1\x1a\x16\x63oterie/v1/files.proto\x1a\x1a\x63oterie/v1/providers.proto\x1a\x1fgoogle/protobuf/timestamp.proto\" \n\x0cWatchRequest\x12\x10\n\x08revision\x18\x01 \x01(\x03\"3\n\x06Record\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\x05value\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\"a\n\rWatchResponse\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.coterie.internal.v1.Record\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08snapshot\x18\x03 \x01(\x08\"U\n\x13SetAgentFileRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x1e\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x10.coterie.v1.File\"\x16\n\x14SetAgentFileResponse\"`\n\x0eStoredProvider\x12&\n\x08provider\x18\x01 \x01(\x0b\x32\x14.coterie.v1.Provider\x12\x12\n\nsealed_key\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"V\n\x06Invite\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"2\n\x07Install\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x17\n\x0fkey_fingerprint\x18\x02 \x01(\t\"$\n\x0bOrgSettings\x12\x15\n\rdefault_model\x18\x01 \x01(\t\"\x1d\n\x0cPoolSettings\x12\r\n\x05hosts\x18\x01 \x01(\x05\"+\n\x08Manifest\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.coterie.v1.File2\xcb\x01\n\x10\x44irectoryService\x12R\n\x05Watch\x12!.coterie.internal.v1.WatchRequest\x1a\".coterie.internal.v1.WatchResponse(\x01\x30\x01\x12\x63\n\x0cSetAgentFile\x12(.coterie.internal.v1.SetAgentFileRequest\x1a).coterie.internal.v1.SetAgentFileResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"coterie/internal/v1/registry.proto\x12\x13\x63oterie.internal.v1\x1a!coterie/internal/v1/changes.proto\x1a\x17\x63oterie/v1/access.proto\x1a\x16\x63oterie/v1/files.proto\x1a\x1a\x63oterie/v1/providers.proto\x1a\x1fgoogle/protobuf/timestamp.proto\" \n\x0cWatchRequest\x12\x10\n\x08revision\x18\x01 \x01(\x03\"3\n\x06Record\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\x05value\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\"a\n\rWatchResponse\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.coterie.internal.v1.Record\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08snapshot\x18\x03 \x01(\x08\"e\n\x15\x45\x64itAgentFilesRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12,\n\x05\x65\x64its\x18\x03 \x03(\x0b\x32\x1d.coterie.internal.v1.FileEdit\"\x18\n\x16\x45\x64itAgentFilesResponse\"`\n\x0eStoredProvider\x12&\n\x08provider\x18\x01 \x01(\x0b\x32\x14.coterie.v1.Provider\x12\x12\n\nsealed_key\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"V\n\x06Invite\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"2\n\x07Install\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x17\n\x0fkey_fingerprint\x18\x02 \x01(\t\"$\n\x0bOrgSettings\x12\x15\n\rdefault_model\x18\x01 \x01(\t\"\x1d\n\x0cPoolSettings\x12\r\n\x05hosts\x18\x01 \x01(\x05\"+\n\x08Manifest\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.coterie.v1.File\"B\n\x08\x46ollowUp\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.coterie.v1.AuditEvent\x12\x0e\n\x06\x66orget\x18\x02 \x03(\t2\xd1\x01\n\x10\x44irectoryService\x12R\n\x05Watch\x12!.coterie.internal.v1.WatchRequest\x1a\".coterie.internal.v1.WatchResponse(\x01\x30\x01\x12i\n\x0e\x45\x64itAgentFiles\x12*.coterie.internal.v1.EditAgentFilesRequest\x1a+.coterie.internal.v1.EditAgentFilesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.internal.v1.registry_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WATCHREQUEST']._serialized_start=144
-  _globals['_WATCHREQUEST']._serialized_end=176
-  _globals['_RECORD']._serialized_start=178
-  _globals['_RECORD']._serialized_end=229
-  _globals['_WATCHRESPONSE']._serialized_start=231
-  _globals['_WATCHRESPONSE']._serialized_end=328
-  _globals['_SETAGENTFILEREQUEST']._serialized_start=330
-  _globals['_SETAGENTFILEREQUEST']._serialized_end=415
-  _globals['_SETAGENTFILERESPONSE']._serialized_start=417
-  _globals['_SETAGENTFILERESPONSE']._serialized_end=439
-  _globals['_STOREDPROVIDER']._serialized_start=441
-  _globals['_STOREDPROVIDER']._serialized_end=537
-  _globals['_INVITE']._serialized_start=539
-  _globals['_INVITE']._serialized_end=625
-  _globals['_INSTALL']._serialized_start=627
-  _globals['_INSTALL']._serialized_end=677
-  _globals['_ORGSETTINGS']._serialized_start=679
-  _globals['_ORGSETTINGS']._serialized_end=715
-  _globals['_POOLSETTINGS']._serialized_start=717
-  _globals['_POOLSETTINGS']._serialized_end=746
-  _globals['_MANIFEST']._serialized_start=748
-  _globals['_MANIFEST']._serialized_end=791
-  _globals['_DIRECTORYSERVICE']._serialized_start=794
-  _globals['_DIRECTORYSERVICE']._serialized_end=997
+  _globals['_WATCHREQUEST']._serialized_start=204
+  _globals['_WATCHREQUEST']._serialized_end=236
+  _globals['_RECORD']._serialized_start=238
+  _globals['_RECORD']._serialized_end=289
+  _globals['_WATCHRESPONSE']._serialized_start=291
+  _globals['_WATCHRESPONSE']._serialized_end=388
+  _globals['_EDITAGENTFILESREQUEST']._serialized_start=390
+  _globals['_EDITAGENTFILESREQUEST']._serialized_end=491
+  _globals['_EDITAGENTFILESRESPONSE']._serialized_start=493
+  _globals['_EDITAGENTFILESRESPONSE']._serialized_end=517
+  _globals['_STOREDPROVIDER']._serialized_start=519
+  _globals['_STOREDPROVIDER']._serialized_end=615
+  _globals['_INVITE']._serialized_start=617
+  _globals['_INVITE']._serialized_end=703
+  _globals['_INSTALL']._serialized_start=705
+  _globals['_INSTALL']._serialized_end=755
+  _globals['_ORGSETTINGS']._serialized_start=757
+  _globals['_ORGSETTINGS']._serialized_end=793
+  _globals['_POOLSETTINGS']._serialized_start=795
+  _globals['_POOLSETTINGS']._serialized_end=824
+  _globals['_MANIFEST']._serialized_start=826
+  _globals['_MANIFEST']._serialized_end=869
+  _globals['_FOLLOWUP']._serialized_start=871
+  _globals['_FOLLOWUP']._serialized_end=937
+  _globals['_DIRECTORYSERVICE']._serialized_start=940
+  _globals['_DIRECTORYSERVICE']._serialized_end=1149
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,8 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from coterie.internal.v1 import changes_pb2 as _changes_pb2
+from coterie.v1 import access_pb2 as _access_pb2
 from coterie.v1 import files_pb2 as _files_pb2
 from coterie.v1 import providers_pb2 as _providers_pb2
 from google.protobuf import descriptor as _descriptor
@@ -96,33 +98,33 @@ class WatchResponse(_message.Message):
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 
 @_typing.final
-class SetAgentFileRequest(_message.Message):
+class EditAgentFilesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     USER_ID_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
-    FILE_FIELD_NUMBER: _builtins.int
+    EDITS_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     agent: _builtins.str
     @_builtins.property
-    def file(self) -> _files_pb2.File: ...
+    def edits(self) -> _containers.RepeatedCompositeFieldContainer[_changes_pb2.FileEdit]: ...
     def __init__(
         self,
         *,
         user_id: _builtins.str = ...,
         agent: _builtins.str = ...,
-        file: _files_pb2.File | None = ...,
+        edits: _abc.Iterable[_changes_pb2.FileEdit] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "file", b"file", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "edits", b"edits", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SetAgentFileRequest: _TypeAlias = SetAgentFileRequest  # noqa: Y015
+Global___EditAgentFilesRequest: _TypeAlias = EditAgentFilesRequest  # noqa: Y015
 
 @_typing.final
-class SetAgentFileResponse(_message.Message):
+class EditAgentFilesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -134,7 +136,7 @@ class SetAgentFileResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SetAgentFileResponse: _TypeAlias = SetAgentFileResponse  # noqa: Y015
+Global___EditAgentFilesResponse: _TypeAlias = EditAgentFilesResponse  # noqa: Y015
 
 @_typing.final
 class StoredProvider(_message.Message):
@@ -274,3 +276,31 @@ class Manifest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class FollowUp(_message.Message):
+    """Work for the records that a write to the registry leaves behind. It commits with that write."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.AuditEvent]: ...
+    @_builtins.property
+    def forget(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tiers of memory to delete."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[_access_pb2.AuditEvent] | None = ...,
+        forget: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "forget", b"forget"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowUp: _TypeAlias = FollowUp  # noqa: Y015

@@ -40,10 +40,10 @@ class DirectoryServiceStub:
                 request_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.WatchRequest.SerializeToString,
                 response_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.WatchResponse.FromString,
                 _registered_method=True)
-        self.SetAgentFile = channel.unary_unary(
-                '/coterie.internal.v1.DirectoryService/SetAgentFile',
-                request_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileRequest.SerializeToString,
-                response_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileResponse.FromString,
+        self.EditAgentFiles = channel.unary_unary(
+                '/coterie.internal.v1.DirectoryService/EditAgentFiles',
+                request_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesRequest.SerializeToString,
+                response_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesResponse.FromString,
                 _registered_method=True)
 
 
@@ -58,8 +58,8 @@ class DirectoryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SetAgentFile(self, request, context):
-        """Puts a stored blob into an agent's config/ or knowledge/, as a new revision.
+    def EditAgentFiles(self, request, context):
+        """Changes files in an agent's config/ or knowledge/ to stored blobs, as one new revision.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,10 +73,10 @@ def add_DirectoryServiceServicer_to_server(servicer, server):
                     request_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.WatchRequest.FromString,
                     response_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.WatchResponse.SerializeToString,
             ),
-            'SetAgentFile': grpc.unary_unary_rpc_method_handler(
-                    servicer.SetAgentFile,
-                    request_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileRequest.FromString,
-                    response_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileResponse.SerializeToString,
+            'EditAgentFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditAgentFiles,
+                    request_deserializer=coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesRequest.FromString,
+                    response_serializer=coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -118,7 +118,7 @@ class DirectoryService:
             _registered_method=True)
 
     @staticmethod
-    def SetAgentFile(request,
+    def EditAgentFiles(request,
             target,
             options=(),
             channel_credentials=None,
@@ -131,9 +131,9 @@ class DirectoryService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/coterie.internal.v1.DirectoryService/SetAgentFile',
-            coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileRequest.SerializeToString,
-            coterie_dot_internal_dot_v1_dot_registry__pb2.SetAgentFileResponse.FromString,
+            '/coterie.internal.v1.DirectoryService/EditAgentFiles',
+            coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesRequest.SerializeToString,
+            coterie_dot_internal_dot_v1_dot_registry__pb2.EditAgentFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,8 +35,8 @@ class DirectoryServiceStub:
     def __new__(cls, channel: _aio.Channel) -> DirectoryServiceAsyncStub: ...
     Watch: _grpc.StreamStreamMultiCallable[_registry_pb2.WatchRequest, _registry_pb2.WatchResponse]
     """Sends a snapshot and then every change. The watcher acknowledges each revision that it has applied."""
-    SetAgentFile: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetAgentFileRequest, _registry_pb2.SetAgentFileResponse]
-    """Puts a stored blob into an agent's config/ or knowledge/, as a new revision."""
+    EditAgentFiles: _grpc.UnaryUnaryMultiCallable[_registry_pb2.EditAgentFilesRequest, _registry_pb2.EditAgentFilesResponse]
+    """Changes files in an agent's config/ or knowledge/ to stored blobs, as one new revision."""
 
 @_typing.type_check_only
 class DirectoryServiceAsyncStub(DirectoryServiceStub):
@@ -45,8 +45,8 @@ class DirectoryServiceAsyncStub(DirectoryServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Watch: _aio.StreamStreamMultiCallable[_registry_pb2.WatchRequest, _registry_pb2.WatchResponse]  # type: ignore[assignment]
     """Sends a snapshot and then every change. The watcher acknowledges each revision that it has applied."""
-    SetAgentFile: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetAgentFileRequest, _registry_pb2.SetAgentFileResponse]  # type: ignore[assignment]
-    """Puts a stored blob into an agent's config/ or knowledge/, as a new revision."""
+    EditAgentFiles: _aio.UnaryUnaryMultiCallable[_registry_pb2.EditAgentFilesRequest, _registry_pb2.EditAgentFilesResponse]  # type: ignore[assignment]
+    """Changes files in an agent's config/ or knowledge/ to stored blobs, as one new revision."""
 
 class DirectoryServiceServicer(metaclass=_abc_1.ABCMeta):
     """What other services ask of the registry."""
@@ -60,11 +60,11 @@ class DirectoryServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sends a snapshot and then every change. The watcher acknowledges each revision that it has applied."""
 
     @_abc_1.abstractmethod
-    def SetAgentFile(
+    def EditAgentFiles(
         self,
-        request: _registry_pb2.SetAgentFileRequest,
+        request: _registry_pb2.EditAgentFilesRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_registry_pb2.SetAgentFileResponse, _abc.Awaitable[_registry_pb2.SetAgentFileResponse]]:
-        """Puts a stored blob into an agent's config/ or knowledge/, as a new revision."""
+    ) -> _typing.Union[_registry_pb2.EditAgentFilesResponse, _abc.Awaitable[_registry_pb2.EditAgentFilesResponse]]:
+        """Changes files in an agent's config/ or knowledge/ to stored blobs, as one new revision."""
 
 def add_DirectoryServiceServicer_to_server(servicer: DirectoryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

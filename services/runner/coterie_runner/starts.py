@@ -1,0 +1,134 @@
+"""Checks a request for a run, and turns it into the run's first entry."""
+
+import hashlib
+
+from coterie import access, budgets, ids, limits, times
+from coterie.access import Action, AsAgent, Principal
+from coterie.errors import Code, CoterieError, hidden, invalid, not_found
+from coterie.internal.v1.hosts_pb2 import Task
+from coterie.internal.v1.journal_pb2 import STOP_DONE, Accepted, Message, Part, Reply, SessionHeader
+from coterie.v1 import runs_pb2 as pb
+from coterie.v1.agents_pb2 import Agent
+from coterie.v1.people_pb2 import User
+from coterie_runner import attachments, emergency
+from coterie_runner.host import NewRun
+from coterie_runner.turn import Equipment
+
+
+def _accepted(run: str, agent: str, user: User, text: str, allowance: int) -> Accepted:
+    nothing = pb.Usage(cost_usd=0)
+    described = pb.Run(
+        id=run,
+        session=ids.session_of(run),
+        agent=agent,
+        user=user.name,
+        status=pb.RUN_STATUS_QUEUED,
+        input=text,
+        usage=nothing,
+        tree_usage=nothing,
+        created_at=times.now(),
+    )
+    return Accepted(run=described, user_id=user.id, allowance=allowance)
+
+
+def digest_of(request: pb.StartRunRequest) -> str:
+    """Tells a repeat of a request from another request with the same id. It clears the request's `detail`."""
+    request.ClearField("detail")
+    return hashlib.sha256(request.SerializeToString()).hexdigest()[:16]
+
+
+def _check_sizes(request: pb.StartRunRequest) -> None:
+    if not request.text.strip() and not request.attachments:
+        raise invalid("the message is empty")
+    if len(request.text.encode()) > limits.INPUT_BYTES:
+        raise invalid(f"a message may have {limits.size(limits.INPUT_BYTES)}; put longer text in a file")
+    if len(request.history) > limits.HISTORY_MESSAGES or request.ByteSize() > limits.REQUEST_BYTES:
+        raise invalid(f"a request may have {limits.HISTORY_MESSAGES} messages and {limits.size(limits.REQUEST_BYTES)}")
+    if len(request.request_id) > limits.REQUEST_ID_CHARS:
+        raise invalid(f"a request id may have {limits.REQUEST_ID_CHARS} characters")
+    if request.session and (request.history or request.instructions):
+        raise invalid("history and instructions are for a new session")
+
+
+def _opener(equipment: Equipment, who: Principal, agent: Agent) -> attachments.Opener:
+    async def open_file(path: str) -> tuple[str, bytes]:
+        file = await equipment.workspace.files.find(who, agent, path)
+        if file.size > limits.REQUEST_BYTES:
+            raise invalid(f"{file.path} is larger than {limits.size(limits.REQUEST_BYTES)}, the most to attach")
+        return file.path, await equipment.workspace.files.read(file, 0, file.size)
+
+    return open_file
+
+
+async def _no_files(path: str) -> tuple[str, bytes]:
+    raise invalid("an earlier message can carry only data, not the agent's files")
+
+
+async def _history(request: pb.StartRunRequest) -> list[Message]:
+    messages = []
+    for prior in request.history:
+        if prior.from_agent:
+            messages.append(Message(reply=Reply(parts=[Part(text=prior.text)], stop=STOP_DONE)))
+        else:
+            attached = await attachments.gather(prior.attachments, _no_files)
+            messages.append(Message(user=prior.text + attached.text, images=attached.images))
+    return messages
+
+
+def _attach(accepted: Accepted, attached: attachments.Attached) -> None:
+    accepted.attached = attached.text
+    accepted.images.extend(attached.images)
+    accepted.run.attachments.extend(attached.names)
+    accepted.run.saw_personal_data |= attached.personal
+
+
+async def from_request(equipment: Equipment, request: pb.StartRunRequest, run: str, user: User) -> NewRun:
+    directory = equipment.directory
+    _check_sizes(request)
+    agent = access.agent_for(directory, user, request.agent, Action.CHAT)
+    name, who = agent.spec.name, access.principal_in_chat(user, agent)
+    if stop := directory.stop_on(name):
+        raise CoterieError(Code.FAILED_PRECONDITION, f"{emergency.describe(stop)}; `coterie resume` ends that")
+    accepted = _accepted(run, name, user, request.text, budgets.tree_tokens(directory))
+    accepted.run.as_agent, accepted.run.test = isinstance(who, AsAgent), request.test
+    if accepted.run.as_agent and not request.test:
+        accepted.run.shared_with.append(name)
+    if request.attachments:
+        _attach(accepted, await attachments.gather(request.attachments, _opener(equipment, who, agent)))
+    return NewRun(accepted, request.instructions, await _history(request))
+
+
+def check_session(equipment: Equipment, user: User, run: pb.Run, found: tuple[SessionHeader, bool] | None) -> None:
+    """Whether a run may join the session that it names."""
+    if found is None:
+        raise not_found(ids.no_session(run.session))
+    header, delegated = found
+    session = header.session
+    if not access.may_read_history(equipment.directory, user, header.user_id, session.shared_with):
+        raise hidden(ids.no_session(run.session), "the session is someone else's", session.agent)
+    if session.agent != run.agent:
+        raise invalid(f"the session {session.id} is with {session.agent}, not {run.agent}")
+    if delegated:
+        raise invalid("another agent started this session; go on in the session of its parent")
+    if session.test != run.test:
+        raise invalid(f"this session is {'' if session.test else 'not '}a test, and all of its runs must be the same")
+    if session.as_agent != run.as_agent:
+        kind = "shared" if session.as_agent else "private"
+        raise CoterieError(
+            Code.FAILED_PRECONDITION, f"this chat is {kind}, and {run.agent} has changed its mode; start a new one"
+        )
+
+
+def from_task(equipment: Equipment, task: Task) -> NewRun:
+    """The delegation service has decided that it may start."""
+    accepted = _accepted(task.run, task.to, equipment.directory.users_by_id[task.user_id], task.text, task.allowance)
+    run = accepted.run
+    run.parent, run.as_agent, run.test, run.saw_personal_data = (
+        task.parent,
+        task.as_agent,
+        task.test,
+        task.personal_data,
+    )
+    run.shared_with.extend(task.shared_with)
+    accepted.chain.extend(task.chain)
+    return NewRun(accepted)
