@@ -7,7 +7,7 @@ import pytest
 
 from coterie.v1 import runs_pb2 as pb
 from tests.support.install import KEY, eventually, unique
-from tests.support.model_server import Answer, Call, Fail
+from tests.support.model_server import Answer, Call, Fail, Raw
 from tests.support.scripts import kinds, read_until, shown_text, then_report
 
 
@@ -171,3 +171,12 @@ def test_a_cancel_closes_the_connection_to_the_provider(admin, model, wire, hold
     assert (cancelled.status, cancelled.output.strip()) == (pb.RUN_STATUS_CANCELLED, "Some text,")
     assert cancelled.usage.estimated and cancelled.usage.input_tokens
     eventually(lambda: model.requests[0].aborted)
+
+
+def test_half_characters_and_counts_below_zero_are_harmless(admin, model):
+    deltas = [{"content": text} for text in ("a \ud83d", "\ude00 b")]
+    frames = [{"choices": [{"delta": delta}]} for delta in deltas]
+    frames.append({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": {"prompt_tokens": -1}})
+    model.play(Raw([f"data: {json.dumps(frame)}\n\n".encode() for frame in frames]))
+    run = admin.run(admin.agent(), "Go.")
+    assert (run.output, run.usage.estimated) == ("a 😀 b", True)

@@ -43,11 +43,12 @@ def test_an_export_applies_back_unchanged(creator, tmp_path):
     assert (shown["tools"], shown["members"], shown["mode"]) == (["files", "memory"], {"admin": "editor"}, "shared")
     assert (shown["persona"], shown["permissions"]["require_approval"]) == ("Lead.\n---\nMore.", True)
     creator.put(worker, "private.md", "PERSONAL")
+    creator.put(worker, "workspace/.gitignore", "a name that `apply` passes over")
 
     creator.cli("export", tmp_path / "out")
 
     exported = tree(tmp_path / "out")
-    assert len(exported) == len(source) and exported[f"agents/{lead}/workspace/same.bin"] == binary
+    assert len(exported) == len(source) + 1 and exported[f"agents/{lead}/workspace/same.bin"] == binary
     assert changes(creator, "apply", tmp_path / "out", "--prune") == changes(creator, "apply", folder) == []
     assert creator.json("agents", "show", lead)["revision"] == 1
 

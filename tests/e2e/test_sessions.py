@@ -228,3 +228,10 @@ def test_the_first_text_comes_before_the_rest_is_written(admin, model, wire, hol
     model.play(Answer("First and the rest", hold=hold, hold_after=1))
     stream = admin.events(pb.StartRunRequest(agent=admin.agent(model=wire), text="Go."))
     assert read_until(stream, "text")[-1].text.strip() == "First"
+
+
+def test_a_message_that_fits_no_model_does_not_spoil_its_session(admin, model):
+    agent, model.context_limit = admin.agent(), 8000
+    run = admin.run(agent, "word " * 100_000)
+    assert admin.run(agent, "Sorry. Hello.", session=run.session).output == "ok"
+    assert len(model.requests) == 1 and "too long" in model.requests[0].last_user

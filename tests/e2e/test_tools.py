@@ -116,6 +116,7 @@ def test_the_prompt_has_the_persona_then_the_context_in_order(admin, model):
         ("config/other.md", b"x", "must be inside config/context/"),
         ("workspace/a/b", b"x", "both a file and a folder"),
         ("knowledge/d", b"x", "both a file and a folder"),
+        ("workspace/" + "n" * 256, b"x", "longer than 255 bytes"),
         ("users/admin/a", b"x", "must be inside users/NAME/workspace/"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -124,6 +124,20 @@ def test_a_run_that_kills_its_hosts_fails_and_its_neighbours_do_not(admin, model
     assert admin.run(agent, "harmless", session=poison.session).status == pb.RUN_STATUS_COMPLETED
 
 
+def test_suspects_do_not_wait_for_each_other_and_can_be_cancelled(admin, model, hold):
+    model.play(Answer("ok", hold=hold))
+    agent = admin.agent()
+    runs = [admin.start(agent) for _ in range(100)]
+    for deaths in (1, 2):
+        eventually(lambda deaths=deaths: len(model.requests) == 100 * deaths)
+        for host in admin.hosts():
+            os.kill(host.pid, signal.SIGKILL)
+    assert admin.cancel(runs.pop()).status == pb.RUN_STATUS_CANCELLED
+    eventually(lambda: len(model.requests) >= 299)
+    hold.set()
+    assert {admin.wait(run).output for run in runs} == {"ok"}
+
+
 def test_a_full_host_queues_fairly_then_refuses_and_one_slot_finishes_a_deep_tree(tmp_path, model, hold):
     with Up(tmp_path, "--hosts", "1", "--host-capacity", "1", "--host-queue", "6") as up:
         install = up.install(model).with_providers()

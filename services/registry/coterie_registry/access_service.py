@@ -28,7 +28,8 @@ class AccessService:
             decision = self._tool(caller.user, agent, action, request.path)
         else:
             hint = (
-                names.did_you_mean(action, [*Action, *TOOL_RIGHTS]) or f"; use a tool's name, or: {', '.join(Action)}"
+                names.did_you_mean(action, [*map(str, Action), *TOOL_RIGHTS])
+                or f"; use a tool's name, or: {', '.join(Action)}"
             )
             raise invalid(f"there is no action {names.quoted(action)}{hint}")
         return pb.CheckAccessResponse(allowed=decision.allowed, reason=decision.reason)
@@ -62,11 +63,8 @@ class AccessService:
         await self._audit.flush()
         await self._follow_ups.catch_up()
         size = paging.page_size(request.page_size)
-        rows = await self._audit.newest(
-            agent, actor if sees_all else user.name, request.refused_only, request.page_token, size + 1
-        )
-        events, token = paging.page(rows, size)
-        # A refusal may have been told as "there is no such thing", and the log must not say otherwise.
-        return pb.ListAuditEventsResponse(
-            events=(e for e in events if sees_all or not e.refused), next_page_token=token
-        )
+        # A refusal may have been told as "there is no such thing", so people do not read their own.
+        wanted = {True} if request.refused_only else {True, False}
+        actor, wanted = (actor, wanted) if sees_all else (user.name, wanted - {True})
+        events, token = paging.page(await self._audit.newest(agent, actor, wanted, request.page_token, size + 1), size)
+        return pb.ListAuditEventsResponse(events=events, next_page_token=token)

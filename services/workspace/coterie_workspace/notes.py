@@ -29,7 +29,9 @@ _NAMES = ("a", "b", "c", "agent", "folder")
 _ROW = select(files.c.path, files.c.digest, files.c.size)
 _ROWS = union_all(
     _ROW.where(files.c.owner.in_([bindparam(name) for name in _NAMES[:3]])),
-    _ROW.where(files.c.owner == bindparam("agent"), files.c.path.between(bindparam("folder"), bindparam("end"))),
+    _ROW.where(
+        files.c.owner == bindparam("agent"), files.c.path > bindparam("folder"), files.c.path < bindparam("end")
+    ),
 )
 
 

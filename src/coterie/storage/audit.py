@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from sqlalchemy import Connection, true
+from sqlalchemy import Connection
 
 from coterie import ids, times
 from coterie.errors import CoterieError
@@ -93,8 +93,8 @@ class AuditLog:
             await asyncio.sleep(0.1)
 
     async def newest(
-        self, agent: str, actor: str, refused_only: bool, after: str, limit: int
+        self, agent: str, actor: str, refused: Collection[bool], after: str, limit: int
     ) -> list[tuple[str, AuditEvent]]:
         where = [column == value for column, value in ((audit.c.agent, agent), (audit.c.actor, actor)) if value]
-        where += [audit.c.refused == true()] if refused_only else []
+        where.append(audit.c.refused.in_(refused))
         return await newest(self._database, audit, AuditEvent, after, limit, where)

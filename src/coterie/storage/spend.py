@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, case, func, select, update
 
-from coterie.storage.database import Database
+from coterie.storage.database import Database, starts_with
 from coterie.storage.schema import leases, spend
 from coterie.v1 import budgets_pb2 as pb
 
@@ -31,7 +31,7 @@ class Others:
 
 def _spent(connection: Connection, budget: pb.Budget, period: str) -> float:
     amount = spend.c.known_cost_usd if budget.unit == pb.UNIT_USD else spend.c.input_tokens + spend.c.output_tokens
-    where: list[ColumnElement[bool]] = [spend.c.day.between(period, period + "~")]
+    where: list[ColumnElement[bool]] = [starts_with(spend.c.day, period)]
     where += [spend.c[_SCOPES[budget.scope]] == budget.name] if budget.scope in _SCOPES else []
     return float(connection.scalar(select(func.sum(amount)).where(*where)) or 0)
 
@@ -72,7 +72,11 @@ class Spend:
     async def report(
         self, by: str, days: tuple[str, str], only: dict[str, str], after: str, limit: int
     ) -> list[pb.UsageRow]:
-        where: list[ColumnElement[bool]] = [spend.c.day.between(*days), *(spend.c[k] == v for k, v in only.items())]
+        where: list[ColumnElement[bool]] = [
+            spend.c.day >= days[0],
+            spend.c.day <= days[1],
+            *(spend.c[k] == v for k, v in only.items()),
+        ]
         where += [spend.c[by] > after.removeprefix("/")] if after else []
         sums = (func.sum(spend.c[name]) for name in COUNTS)
         query = select(spend.c[by], *sums).where(*where).group_by(spend.c[by]).order_by(spend.c[by]).limit(limit)
