@@ -30,9 +30,12 @@ class Background:
             log.error("A background task failed", exc_info=error)
             self.broken.set()
 
-    async def close(self) -> None:
+    def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 

@@ -16,13 +16,13 @@ HEADER = struct.Struct(">BI")
 COMPRESSED = 1
 END = 2
 
-# The streams of runs get an empty message this often. Three missed ones mean a frozen gateway.
+# The streams of runs and meetings get an empty message this often. Three missed ones mean a frozen gateway.
 HEARTBEAT_SECONDS = 5
 
 
 def patience(path: str) -> float:
     """How long a client waits for the next bytes of an answer."""
-    if path.endswith(("/StartRun", "/WatchRun")):
+    if path.endswith(("/StartRun", "/WatchRun", "/WatchMeeting")):
         return 3 * HEARTBEAT_SECONDS
     return 600 if path.endswith("/Apply") else 45
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from google.protobuf.message import Message
 
 from coterie.background import Signal
+from coterie.chart import Chart
 from coterie.errors import Code, CoterieError, unavailable
 from coterie.internal.v1.hosts_pb2 import Host
 from coterie.internal.v1.registry_pb2 import OrgSettings, PoolSettings, StoredProvider
@@ -59,6 +60,9 @@ class Directory:
         self._tables: dict[str, Table[Any]] = {t.prefix: t for t in vars(self).values()}
         self.users_by_id: dict[str, User] = {}
         self.users.listeners.append(self._index_users)
+        self._redraw()
+        for table in (self.agents, self.departments):
+            table.listeners.append(self._redraw)
         self.revision = 0
         self.loaded = asyncio.Event()
         self.trusted_until = -math.inf
@@ -82,6 +86,9 @@ class Directory:
         for table in touched.values():
             for listener in table.listeners:
                 listener()
+
+    def _redraw(self) -> None:
+        self.chart = Chart(self.agents, self.departments)
 
     def _index_users(self) -> None:
         self.users_by_id = {user.id: user for user in self.users.values()}

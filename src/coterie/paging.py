@@ -1,6 +1,6 @@
 """Paged lists. A page token is the sort key of the last item sent."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -36,3 +36,23 @@ def page(items: Iterable[tuple[str, M]], asked: int) -> tuple[list[M], str]:
 
 def names_after(names: Iterable[str], token: str) -> list[str]:
     return sorted(name for name in names if name > token)
+
+
+def number(token: str) -> int:
+    """A token that counts."""
+    if token and not (token.isascii() and token.isdecimal() and len(token) < 10):
+        raise invalid("the page token is not one that this list gave")
+    return int(token or 0)
+
+
+async def filtered(
+    fetch: Callable[[str, int], Awaitable[list[tuple[str, M]]]], keep: Callable[[M], bool], after: str, size: int
+) -> list[tuple[str, M]]:
+    """Fetches (after, limit) until more than a page has passed `keep`, or nothing is left."""
+    kept: list[tuple[str, M]] = []
+    while True:
+        rows = await fetch(after, 2 * size)
+        kept += (row for row in rows if keep(row[1]))
+        if len(kept) > size or len(rows) < 2 * size:
+            return kept
+        after = rows[-1][0]

@@ -20,6 +20,8 @@ DEFAULTS = AgentSpec(
     default_role=ROLE_VIEWER,
     max_steps=limits.DEFAULT_STEPS,
     max_seconds=limits.DEFAULT_SECONDS,
+    max_depth=limits.DEFAULT_DEPTH,
+    max_children=limits.DEFAULT_CHILDREN,
 )
 
 

@@ -82,18 +82,20 @@ class HostProcess:
             endpoints=Endpoints(directory, process.keys),
             pauses=Pauses(bus),
             workspace=process.workspace,
-            delegator=Delegator(process.channel("delegation"), process.keys.service_token),
+            delegator=Delegator(process.channel("delegation"), process.channel("meetings"), process.keys.service_token),
             metrics=HostMetrics(),
             ledger=Ledger(self._id, directory, Spend(process.database), process.audit),
             decisions=Decisions(process.workspace.proposals),
             audit=process.audit,
+            records=Records(process.database),
         )
         admission = Admission(settings.host_capacity, settings.host_queue)
-        host = Host(self._id, self._isolated, equipment, Records(process.database), admission, tasks)
+        host = Host(self._id, self._isolated, equipment, admission, tasks)
         address = host_port(self._bind, process.server.listen(host_port(self._bind, 0), settings.tls))
         service = HostService(host, equipment, address, self.terminate)
         process.server.add(runs_pb2.DESCRIPTOR.services_by_name["RunnerService"], service, only=RUNNER_METHODS)
         process.server.add(hosts_pb2.DESCRIPTOR.services_by_name["HostService"], service)
+        process.audit_refusals()
         await process.server.start()
         for chore in (equipment.pauses.listen(), equipment.ledger.run(), equipment.decisions.run()):
             tasks.spawn(chore)

@@ -84,12 +84,13 @@ class Process:
     def audit(self) -> AuditLog:
         audit = AuditLog(self.database)
         self.tasks.spawn(audit.run())
-
-        def note_refusal(actor: str, method: str, refusal: Refusal) -> None:
-            audit.note(event(actor, method, "", refusal.reason, agent=refusal.agent, refused=True))
-
-        self.server.audit = note_refusal
         return audit
+
+    def audit_refusals(self) -> None:
+        def note(actor: str, method: str, refusal: Refusal) -> None:
+            self.audit.note(event(actor, method, "", refusal.reason, agent=refusal.agent, refused=True))
+
+        self.server.audit = note
 
     @cached_property
     def workspace(self) -> Workspace:

@@ -17,7 +17,7 @@ from coterie.bus.interface import Bus
 from coterie.bus.memory import MemoryBus
 from coterie.bus.relay import RelayService
 from coterie.errors import Code, CoterieError, unavailable
-from coterie.internal.v1 import delegation_pb2, registry_pb2, relay_pb2
+from coterie.internal.v1 import convening_pb2, delegation_pb2, registry_pb2, relay_pb2
 from coterie.internal.v1.hosts_pb2 import DrainRequest
 from coterie.private_files import write_private
 from coterie.rpc.routing import HostRouter
@@ -31,20 +31,26 @@ from coterie.v1 import (
     agents_pb2,
     budgets_pb2,
     files_pb2,
+    meetings_pb2,
     memory_pb2,
     organization_pb2,
     people_pb2,
     proposals_pb2,
     providers_pb2,
     runs_pb2,
+    teams_pb2,
 )
 from coterie_app.launcher import RayLauncher
 from coterie_app.process import Process, prepare_process, settle_memory
 from coterie_app.settings import Settings, host_port
 from coterie_delegation.service import DelegationService
+from coterie_delegation.teams import TeamService
 from coterie_gateway.app import make_app
 from coterie_gateway.health import Health
 from coterie_gateway.heartbeat import Heartbeat
+from coterie_meetings.driver import Driver
+from coterie_meetings.records import MeetingRecords
+from coterie_meetings.service import MeetingService
 from coterie_registry import first_start
 from coterie_registry.access_service import AccessService
 from coterie_registry.agents import AgentService, DirectoryService
@@ -82,6 +88,8 @@ PUBLIC_SERVICES = {
         for module in (access_pb2, agents_pb2, budgets_pb2, organization_pb2, people_pb2, providers_pb2)
     },
     _service(runs_pb2): "runner",
+    _service(teams_pb2): "delegation",
+    _service(meetings_pb2): "meetings",
     **{_service(module): "workspace" for module in (files_pb2, memory_pb2, proposals_pb2)},
 }
 
@@ -104,13 +112,17 @@ class Wiring(Process):
         settings = self.settings
         if {"registry", "runner"} & set(services):
             await self._open_store()
-        if {"registry", "runner", "workspace"} & set(services):
+        if {"registry", "runner", "meetings", "workspace"} & set(services):
             await self._migrate()
+            self.audit_refusals()
         await (self._add_registry() if "registry" in services else self.follow_registry())
         if launcher:
             await self._add_runner(launcher)
         if "delegation" in services:
             self.server.add(_service(delegation_pb2), DelegationService(self.directory, self._router))
+            self.server.add(_service(teams_pb2), TeamService(self.directory))
+        if "meetings" in services:
+            self._add_meetings()
         if "workspace" in services:
             self._add_workspace()
         if settings.grpc_port:
@@ -180,6 +192,14 @@ class Wiring(Process):
 
         self._supervising = self.tasks.spawn(lead(self._store, "supervisor", supervise))
 
+    def _add_meetings(self) -> None:
+        records = MeetingRecords(self.database)
+        driver = Driver(self.directory, records, self._router, self.tasks)
+        self.tasks.spawn(driver.adopt_forever())
+        meetings = MeetingService(self.directory, records, driver)
+        for module in (meetings_pb2, convening_pb2):
+            self.server.add(_service(module), meetings)
+
     def _add_workspace(self) -> None:
         directory, workspace = self.directory, self.workspace
         definitions = Definitions(self.channel("registry"), self.credentials, self.blobs)
@@ -192,7 +212,7 @@ class Wiring(Process):
         channels = {service: self.channel(name) for service, name in PUBLIC_SERVICES.items()}
         heartbeat = Heartbeat()
         self.tasks.spawn(heartbeat.run())
-        self.health = Health(self.directory, self._router, {*channels.values(), self.channel("delegation")})
+        self.health = Health(self.directory, self._router, set(channels.values()))
         app = make_app(self.directory, self._router, heartbeat, self.health, channels)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()

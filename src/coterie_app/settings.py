@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from coterie.errors import invalid
 from coterie.tls import TlsFiles
 
-SERVICES = ("registry", "runner", "delegation", "workspace", "gateway")
+SERVICES = ("registry", "runner", "delegation", "meetings", "workspace", "gateway")
 LOOPBACK = "127.0.0.1"
 
 

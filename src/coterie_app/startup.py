@@ -26,6 +26,7 @@ _NEEDS = {
     "registry": ("etcd", "database"),
     "runner": ("etcd", "database", "nats", "ray"),
     "workspace": ("database",),
+    "meetings": ("database",),
 }
 
 
@@ -114,7 +115,7 @@ def serve(settings: Settings, service: str) -> None:
         if not getattr(settings, name):
             raise invalid(f"the {service} needs --{name} or COTERIE_{name.upper()}; `coterie up` runs without servers")
     if service == "runner":
-        for needed in ("registry", "delegation"):
+        for needed in ("registry", "delegation", "meetings"):
             settings.address(needed)
     _check_listeners(settings)
 

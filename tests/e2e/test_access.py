@@ -88,9 +88,10 @@ def test_each_rule_keeps_an_outsider_out(install, admin, model):
     agent = admin.agent(visibility="VISIBILITY_RESTRICTED", tools=["memory"])
     model.script = then_report(calling("memory_save", key="k", text="t"))
     run = admin.run(agent, "Go.")
+    meeting = admin.meet(admin.agent(), admin.agent(), max_turns=3)
     for method in (m for m in METHODS if RULES[m.full_name] not in (Rule.OPEN, Rule.PERSON)):
         service = method.containing_service
-        thing = run.proposals[0].id if service.name == "ProposalService" else run.id
+        thing = {"ProposalService": run.proposals[0].id, "MeetingService": meeting.id}.get(service.name, run.id)
         values = {
             "agent": agent,
             "name": agent,

@@ -53,9 +53,9 @@ def test_only_listed_colleagues_can_be_reached(admin, model):
 
 def test_depth_is_limited(admin, model):
     chain = [admin.agent()]
-    for _ in range(limits.DELEGATION_DEPTH + 1):
+    for _ in range(limits.DEFAULT_DEPTH + 1):
         chain.append(admin.lead(chain[-1], persona=chain[-1]))
-    model.script = lambda request: then_report(delegating(request.system))(request)
+    model.script = lambda request: then_report(delegating(request.system.split()[0]))(request)
     assert "5 levels deep" in admin.run(chain[-1], "Go.").output
 
 
@@ -96,7 +96,7 @@ def test_stopping_a_parent_stops_the_tree_and_answers_its_calls(admin, model, ho
     leaves = [admin.show(grandchild) for grandchild in child.children]
     assert [each.status for each in (child, *leaves)] == [pb.RUN_STATUS_CANCELLED] * 3
     assert [each.output.strip() for each in leaves] == ["Half", "Half"]
-    eventually(lambda: all(request.aborted for request in model.requests if request.system == "leaf"))
+    eventually(lambda: all(request.aborted for request in model.requests if request.system.startswith("leaf")))
 
     model.play("Understood.")
     assert admin.run(top, "Never mind.", session=run.session).output == "Understood."

@@ -24,7 +24,8 @@ def test_the_lead_reads_delegates_and_answers(admin, model):
 
     (run,) = admin.json("runs", "list", "--agent", "lead")
     assert (run["status"], run["user"], run["parent"], run["error"]) == ("completed", "admin", None, None)
-    assert run == admin.json("runs", "show", run["id"]) == admin.json("runs", "wait", run["id"])
+    shown = admin.json("runs", "show", run["id"])
+    assert run.items() <= shown.items() and shown == admin.json("runs", "wait", run["id"])
     children = [admin.json("runs", "show", child) for child in run["children"]]
     assert {(child["agent"], child["parent"]) for child in children} == {
         ("engineer", run["id"]),

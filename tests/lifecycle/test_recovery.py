@@ -65,7 +65,7 @@ def test_trees_go_on_when_a_host_dies_and_no_finished_step_is_repeated(admin, mo
         assert [f.result().choices[0].message.content for f in over_http] == [f"did h{n}" for n in range(10)]
         assert [f.result().output for f in watched] == [f"did w{n}" for n in range(10)]
     eventually(lambda: [admin.show(run).output for run in left] == [f"did l{n}" for n in range(10)])
-    steps = Counter((request.system, len(request.results)) for request in model.requests)
+    steps = Counter((request.system.split()[0], len(request.results)) for request in model.requests)
     assert steps == {("lead", 0): 30, ("lead", 1): 30, ("worker", 0): 30, ("worker", 1): 30 + victim.running}
     assert not psutil.pid_exists(victim.pid)
 
@@ -162,5 +162,5 @@ def test_a_full_host_queues_fairly_then_refuses_and_one_slot_finishes_a_deep_tre
         chain = [admin.agent(persona="leaf")]
         for _ in range(5):
             chain.append(admin.lead(chain[-1], persona=chain[-1]))
-        model.script = lambda r: then_report(delegating(r.system))(r) if r.tools else "from the bottom"
+        model.script = lambda r: then_report(delegating(r.system.split()[0]))(r) if r.tools else "from the bottom"
         assert admin.run(chain[-1], "Go.").output == "from the bottom"

@@ -14,7 +14,7 @@ import httpx2
 import openai
 
 from coterie.client import Client
-from coterie.v1 import agents_pb2, files_pb2, people_pb2, providers_pb2, runs_pb2
+from coterie.v1 import agents_pb2, files_pb2, meetings_pb2, people_pb2, providers_pb2, runs_pb2
 from scripts.cluster import COTERIE, NO_KEYS, answers
 from scripts.servers import Process, free_port
 
@@ -123,6 +123,20 @@ class Person:
 
     def cancel(self, run):
         return self.runner.cancel_run(runs_pb2.CancelRunRequest(id=getattr(run, "id", run))).run
+
+    def convene(self, facilitator, *participants, topic="The topic.", **settings):
+        request = meetings_pb2.StartMeetingRequest(
+            facilitator=facilitator, participants=participants, topic=topic, **settings
+        )
+        return self.meetings.start_meeting(request).meeting
+
+    def attend(self, meeting):
+        """The whole meeting, once it has ended."""
+        list(self.meeting_updates(meeting.id))
+        return self.meetings.get_meeting(meetings_pb2.GetMeetingRequest(id=meeting.id)).meeting
+
+    def meet(self, *agents, **settings):
+        return self.attend(self.convene(*agents, **settings))
 
     def hosts(self):
         return list(self.runner.get_status(runs_pb2.GetStatusRequest()).hosts)

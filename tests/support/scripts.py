@@ -26,6 +26,18 @@ def by_persona(**scripts):
     return script
 
 
+def chairing(*rounds):
+    """A facilitator who gives the floor to each of these lists in turn, and then ends the meeting."""
+
+    def script(request):
+        done = sum(message.role == "assistant" for message in request.messages)
+        if done < len(rounds) and "meeting_direct" in request.tools:
+            return Answer(f"Over to you {done}.", calls=[Call("meeting_direct", {"to": list(rounds[done])})])
+        return calling("meeting_end", summary="We agreed.", decisions=["Ship"], action_items=["Tag it"])
+
+    return script
+
+
 def startup_company(request):
     """Plays the agents of examples/startup."""
     if "delegate" not in request.tools:

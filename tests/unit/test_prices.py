@@ -1,9 +1,9 @@
 import pytest
 
+from coterie.runs import add_usage
 from coterie.v1.providers_pb2 import Provider
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner import prices
-from coterie_runner.state import add_usage
 
 ANTHROPIC = Provider(kind="PROVIDER_KIND_ANTHROPIC")
 

@@ -57,10 +57,20 @@ async def world(tmp_path, model, monkeypatch):
         name, decisions = f"host{len(hosts)}", Decisions(workspace.proposals)
         ledger, pauses = Ledger(name, directory, Spend(database), audit), Pauses(MemoryBus())
         equipment = Equipment(
-            directory, Prompts(blobs), endpoints, pauses, workspace, None, HostMetrics(), ledger, decisions, audit
+            directory,
+            Prompts(blobs),
+            endpoints,
+            pauses,
+            workspace,
+            None,
+            HostMetrics(),
+            ledger,
+            decisions,
+            audit,
+            records,
         )
         tasks.spawn(decisions.run())
-        return Host(name, False, equipment, records, Admission(10, 10), tasks)
+        return Host(name, False, equipment, Admission(10, 10), tasks)
 
     def use(function, arguments=None, **traits):
         monkeypatch.setitem(TOOLS, function.__name__, tool(**traits)(function))

@@ -7,7 +7,8 @@ from coterie import edges
 from coterie.access import AsAgent
 from coterie.directory import Directory
 from coterie.internal.v1 import delegation_pb2 as pb
-from coterie.internal.v1.hosts_pb2 import CancelChildRequest, StartChildRequest, Task
+from coterie.internal.v1.hosts_pb2 import StartChildRequest
+from coterie.internal.v1.tasks_pb2 import Task
 from coterie.rpc.routing import HostRouter, finished
 
 
@@ -33,17 +34,21 @@ class DelegationService:
         who = AsAgent(user) if task.as_agent else user
         if not (decision := edges.decide_delegation(self._directory, who, task.chain, task.to)):
             return decision.reason
-        if edges.goes_public(who, self._directory.agents[task.to]):
-            if not (task.approved or task.test):
-                return f"{task.to} has a shared history now, so this needs the person's approval; call it again"
-            task.as_agent, task.personal_data = True, False
-        if task.as_agent and not task.test:
+        goes_public = edges.goes_public(who, self._directory.agents[task.to])
+        if goes_public and not (task.approved or task.test):
+            return f"{task.to} has a shared history now, so this needs the person's approval; call it again"
+        if goes_public:
+            task.as_agent, task.personal_data, task.attached.personal = True, False, False
+        # A run can act as the agent and still be private: in a test, or in a private meeting. So is its child.
+        if task.shared_with or (goes_public and not task.test):
             task.shared_with.append(task.to)
         return ""
 
     async def Recall(self, request: pb.RecallRequest) -> pb.RecallResponse:
-        cancel = CancelChildRequest(run=request.run)
-        answer = await self._router.call(
-            request.run, lambda link: link.host.CancelChild(cancel, metadata=self._router.credentials)
-        )
-        return pb.RecallResponse(run=answer.run if answer.HasField("run") else None)
+        return pb.RecallResponse(run=await self._router.cancel_child(request.run, request.stand_in))
+
+    async def Report(self, request: pb.ReportRequest) -> pb.ReportResponse:
+        start = StartChildRequest(task=request.task)
+        async with aclosing(self._router.follow(request.task.run, lambda link, _: link.start_child(start))) as updates:
+            await anext(updates)
+        return pb.ReportResponse()

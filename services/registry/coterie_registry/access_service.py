@@ -47,6 +47,8 @@ class AccessService:
         decisions = [access.decide(who, agent, Action.CHAT), access.decide_tool(agent, group, switch)]
         if group == "files":
             decisions.append(self._action(who, agent, Action.WRITE if switch == "stage_changes" else Action.READ, path))
+        elif tool in ("delegate", "meeting_start"):
+            decisions.append(self._action(who, agent, Action.DELEGATE if tool == "delegate" else Action.MEET, path))
         refusal = next((decision for decision in decisions if not decision), None)
         return Decision(True, "; ".join(decision.reason for decision in decisions[1:])) if refusal is None else refusal
 

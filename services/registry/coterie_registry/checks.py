@@ -15,7 +15,13 @@ from coterie.v1.people_pb2 import User
 Fault = tuple[tuple[str, ...], str]
 
 _WORKING_GROUPS = {group for group, _ in TOOL_RIGHTS.values()}
-_STORED_ONLY = ("skills", "always_on_skills", "department", "meets_with", "automations")
+_STORED_ONLY = ("skills", "always_on_skills", "automations")
+_RANGES = {
+    "max_steps": limits.MAX_STEPS,
+    "max_seconds": limits.MAX_SECONDS,
+    "max_depth": limits.MAX_DEPTH,
+    "max_children": limits.MAX_CHILDREN,
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ def _value_faults(spec: AgentSpec) -> Iterator[Fault]:
         if group not in TOOL_GROUPS:
             hint = names.did_you_mean(group, TOOL_GROUPS) or f"; the groups are {', '.join(TOOL_GROUPS)}"
             yield ("tools", group), f"there is no tool group {names.quoted(group)}{hint}"
-    for key, most in (("max_steps", limits.MAX_STEPS), ("max_seconds", limits.MAX_SECONDS)):
+    for key, most in _RANGES.items():
         if not 1 <= getattr(spec, key) <= most:
             yield (key,), f"{key} must be from 1 to {most}"
     choices = [(("mode",), Mode.DESCRIPTOR, spec.mode), (("visibility",), Visibility.DESCRIPTOR, spec.visibility)]
@@ -117,6 +123,8 @@ def spec_notes(spec: AgentSpec, providers: Container[str]) -> Iterator[str]:
         yield f"{spec.name} has delegates_to, but cannot delegate without `delegation` in its tools"
     elif spec.delegates_to and spec.default_role < ROLE_EDITOR and not spec.members:
         yield f"{spec.name} delegates only for its editors and managers; `default_role: editor` makes everyone one"
+    if spec.meets_with and "meetings" not in spec.tools:
+        yield f"{spec.name} has meets_with, but cannot convene a meeting without `meetings` in its tools"
     idle = [key for key in _STORED_ONLY if getattr(spec, key)]
     idle += [f"the tool group {group}" for group in spec.tools if group not in _WORKING_GROUPS]
     if idle:

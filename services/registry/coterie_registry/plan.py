@@ -4,9 +4,11 @@ import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from coterie import access, limits, names, paths
 from coterie.access import Action
+from coterie.chart import Chart
 from coterie.errors import CoterieError
 from coterie.internal.v1.changes_pb2 import FileEdit
 from coterie.orgfiles import agent_file
@@ -18,12 +20,14 @@ from coterie.v1.agents_pb2 import Agent, AgentSpec
 from coterie.v1.files_pb2 import File
 from coterie.v1.people_pb2 import PLATFORM_ROLE_ADMIN, PLATFORM_ROLE_MEMBER, PlatformRole, User
 from coterie_registry import checks
+from coterie_registry.effects import effects
 
 CREATE, UPDATE, REMOVE = pb.CHANGE_ACTION_CREATE, pb.CHANGE_ACTION_UPDATE, pb.CHANGE_ACTION_REMOVE
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _DETAIL_CHARS = 8 * limits.KB
 _ALL_DETAIL_CHARS = 4 * limits.MB
 _MOST_PROBLEMS = 200
+_MOST_EFFECTS = 5000
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,18 @@ class Planner:
             retired.retired = True
             self._plan.agents.append(retired)
             self._change(REMOVE, "agent", name, "retired; `coterie agents restore` brings it back")
+        if not self._report.problems and (self._plan.agents or self._plan.departments):
+            self._effects(around.departments)
         return self._plan
+
+    def _effects(self, departments: Mapping[str, pb.DepartmentSpec]) -> None:
+        changed = {agent.spec.name: agent for agent in self._plan.agents}
+        before = Chart(self._present.agents, self._present.departments)
+        after = Chart({**self._present.agents, **changed}, departments)
+        found = effects(before, after, changed, lambda name: bool(access.role_of(self._author, after.agents[name])))
+        self._report.changes.extend(islice(found, _MOST_EFFECTS))
+        if next(found, None):
+            self._report.notes.append(f"only the first {_MOST_EFFECTS} changes to edges and powers are listed")
 
     def _may(self, agent: Agent, action: Action) -> bool:
         return bool(access.decide(self._author, agent, action))

@@ -1,14 +1,16 @@
 """From what comes with a message to what the model is shown: fenced text, and images."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
 
 from coterie import limits
+from coterie.access import Principal
 from coterie.errors import invalid
 from coterie.fences import fenced
-from coterie.internal.v1.journal_pb2 import Image
+from coterie.internal.v1.tasks_pb2 import Attached, Image
 from coterie.names import quoted
+from coterie.v1.agents_pb2 import Agent
 from coterie.v1.runs_pb2 import Attachment
+from coterie_runner.workspace import Files
 
 # Gives the path from the agent's root, and the content.
 Opener = Callable[[str], Awaitable[tuple[str, bytes]]]
@@ -16,14 +18,6 @@ Opener = Callable[[str], Awaitable[tuple[str, bytes]]]
 _NAME_CHARS = 300
 # The four kinds that both vendors take, by how their files begin.
 _IMAGES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
-
-
-@dataclass
-class Attached:
-    names: list[str] = field(default_factory=list)
-    text: str = ""
-    images: list[Image] = field(default_factory=list)
-    personal: bool = False
 
 
 def _image_kind(data: bytes) -> str | None:
@@ -51,6 +45,16 @@ def _text_block(attachment: Attachment, name: str, data: bytes) -> str:
             f"{quoted(name)} has more than {limits.size(limits.ATTACHED_TEXT_BYTES)} of text; select some lines"
         )
     return "\n\n" + fenced("attachment", text, name=name, **selection)
+
+
+def opener(files: Files, who: Principal, agent: Agent) -> Opener:
+    async def open_file(path: str) -> tuple[str, bytes]:
+        file = await files.find(who, agent, path)
+        if file.size > limits.REQUEST_BYTES:
+            raise invalid(f"{file.path} is larger than {limits.size(limits.REQUEST_BYTES)}, the most to attach")
+        return file.path, await files.read(file, 0, file.size)
+
+    return open_file
 
 
 async def gather(attachments: Iterable[Attachment], open_file: Opener) -> Attached:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import msgspec
@@ -65,7 +65,9 @@ async def stop_calls(turn: Turn) -> None:
             await patiently(partial(turn.equipment.workspace.proposals.withdraw, turn.state.asked[call.id]))
             _record(turn, call, Outcome("This call was not run: the run was stopped first.", is_error=True))
         elif (tool := TOOLS.get(call.name)) and tool.stop:
-            _record(turn, call, await patiently(partial(tool.stop, turn, call)))
+            # A call whose arguments are refused has started nothing.
+            with suppress(CoterieError):
+                _record(turn, call, await patiently(partial(tool.stop, turn, call, _arguments(turn, call, tool))))
 
     await asyncio.gather(*map(stop, turn.state.open_calls()))
 
@@ -77,7 +79,7 @@ def decline_calls(turn: Turn, why: str) -> None:
 
 def _record(turn: Turn, call: ToolCall, outcome: Outcome) -> None:
     result = ToolResult(call_id=call.id, name=call.name, text=outcome.text, is_error=outcome.is_error)
-    done = ToolDone(result=result, proposal=outcome.proposal, personal_data=outcome.personal_data)
+    done = ToolDone(result=result, proposal=outcome.proposal, personal_data=outcome.personal_data, marks=outcome.marks)
     if child := outcome.child:
         done.MergeFrom(ToolDone(child_usage=child.tree_usage, child_proposals=child.proposals))
         done.personal_data |= child.saw_personal_data

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from coterie.internal.v1.journal_pb2 import STOP_DONE, STOP_LENGTH, Checkpoint, Message
+from coterie.runs import add_usage
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner.asking import Overflow, ask
 from coterie_runner.providers.interface import Request
-from coterie_runner.state import add_usage, calls_of, text_of, weight
+from coterie_runner.state import calls_of, text_of, weight
 from coterie_runner.turn import Turn
 
 _PROMPT = (

@@ -12,12 +12,13 @@ from coterie.internal.v1.registry_pb2 import PoolSettings
 from coterie.rpc.calling import bearer
 from coterie.rpc.routing import HostRouter
 from coterie.rpc.serving import Caller
+from coterie.runs import is_final
 from coterie.storage.audit import AuditLog, event
 from coterie.storage.kv import KeyValueStore
 from coterie.v1 import runs_pb2 as pb
+from coterie_runner import team
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
-from coterie_runner.state import has_ended
 from coterie_runner.trees import Updates, with_descendants
 from coterie_runner.workspace import NoteTaker
 
@@ -72,9 +73,9 @@ class RunnerFront:
     async def WatchRun(self, request: pb.WatchRunRequest, caller: Caller) -> AsyncIterator[pb.WatchRunResponse]:
         updates = self._router.watch(request, caller)
         if request.detail == pb.DETAIL_TREE:
-            children = (await self._run(request.id, caller)).children if request.cursor.seq else []
-            stored = filter(None, [await self._records.run(child) for child in children])
-            running = [child.run.id for child in stored if not has_ended(child.run)]
+            run = await self._run(request.id, caller)
+            known = await self._records.outlines([child for child in run.children if child not in run.background])
+            running = [child.id for child in known if request.cursor.seq and not is_final(child.status)]
             updates = self._tree(updates, caller, request.cursor, running)
         async with aclosing(updates):
             async for update in updates:
@@ -85,7 +86,13 @@ class RunnerFront:
         return await self._router.call(request.id, lambda link: link.runner.CancelRun(request, metadata=credentials))
 
     async def GetRun(self, request: pb.GetRunRequest, caller: Caller) -> pb.GetRunResponse:
-        return pb.GetRunResponse(run=await self._run(request.id, caller))
+        response = pb.GetRunResponse(run=await self._run(request.id, caller))
+        level = list(response.run.children) if request.with_descendants else []
+        while level and (room := limits.TREE_RUNS_SHOWN - len(response.descendants)):
+            found = self._readable(caller, await self._records.outlines(level[:room]))
+            response.descendants.extend(found)
+            level = [child for run in found for child in run.children]
+        return response
 
     def _histories(self, name: str, caller: Caller) -> tuple[str, list[str]]:
         """The agent to list, and whether its shared history is the caller's to read.
@@ -133,8 +140,9 @@ class RunnerFront:
 
     async def GetPrompt(self, request: pb.GetPromptRequest, caller: Caller) -> pb.GetPromptResponse:
         agent = access.agent_for(self._directory, caller.user, request.agent, Action.MANAGE)
-        notes = await self._notes.of(access.principal_in_chat(caller.user, agent), agent, onboards=True)
-        return pb.GetPromptResponse(prompt="\n\n".join(filter(None, (await self._prompts.of(agent), notes.text))))
+        who = access.principal_in_chat(caller.user, agent)
+        notes = team.with_team(self._directory, who, agent, (await self._notes.of(who, agent, onboards=True)).text)
+        return pb.GetPromptResponse(prompt="\n\n".join(filter(None, (await self._prompts.of(agent), notes))))
 
     async def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.GetStatusResponse:
         def sees(agent: str) -> bool:

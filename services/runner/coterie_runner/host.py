@@ -10,16 +10,17 @@ from weakref import WeakValueDictionary
 
 from coterie import ids, limits
 from coterie.background import Background
-from coterie.errors import Code, CoterieError, unavailable
+from coterie.errors import Code, CoterieError, not_found, unavailable
 from coterie.internal.v1.journal_pb2 import Accepted, Checkpoint, Message, SessionHeader, Stopping
 from coterie.rpc.calling import Moved, patiently
+from coterie.runs import is_final
 from coterie.v1 import runs_pb2 as pb
-from coterie_runner import loop, strikes
+from coterie_runner import children, loop, strikes
 from coterie_runner.admission import Admission, Seat
 from coterie_runner.committer import Committer
-from coterie_runner.records import Records, Standing, StoredRun, StoredSession
+from coterie_runner.records import Standing, StoredRun, StoredSession
 from coterie_runner.session import LiveRun, LiveSession
-from coterie_runner.state import SessionState, has_ended, replay
+from coterie_runner.state import SessionState, replay
 from coterie_runner.turn import Equipment, Turn
 from coterie_runner.viewing import Viewer
 
@@ -35,6 +36,8 @@ class NewRun:
     accepted: Accepted
     instructions: str = ""
     history: Sequence[Message] = ()
+    # What follows from accepted work is never refused for lack of room: it queues.
+    by_person: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +59,6 @@ class Host:
         host_id: str,
         isolated: bool,
         equipment: Equipment,
-        records: Records,
         admission: Admission,
         tasks: Background,
     ) -> None:
@@ -65,12 +67,12 @@ class Host:
         self.admission = admission
         self.sessions: dict[str, LiveSession] = {}
         self._equipment = equipment
-        self._records = records
+        self._records = equipment.records
         self._tasks = tasks
         self._turns: dict[str, Turn] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._doubtful: set[str] = set()
-        self._committer = Committer(host_id, records, equipment.ledger, self.sessions)
+        self._committer = Committer(host_id, equipment.records, equipment.ledger, self.sessions)
         tasks.spawn(self._committer.run())
 
     async def start(self, new: NewRun) -> Found:
@@ -83,7 +85,7 @@ class Host:
             )
             described.MergeFrom(pb.Session(as_agent=run.as_agent, shared_with=run.shared_with, test=run.test))
             header = SessionHeader(session=described, user_id=new.accepted.user_id, instructions=new.instructions)
-            stored = StoredSession(header, run.HasField("parent"), 1, Standing(self.id, True, False, 0, 1))
+            stored = StoredSession(header, not new.by_person, 1, Standing(self.id, True, False, 0, 1))
             session = self.sessions[run.session] = LiveSession(stored, SessionState(), self._committer.schedule)
             live = session.record(run.id, accepted=new.accepted)
             if new.history:
@@ -101,7 +103,7 @@ class Host:
         async def accept(session: LiveSession) -> Found:
             if found := await self._look_up(run.id):
                 return found
-            if len(session.state.runs) >= limits.INBOX_RUNS:
+            if new.by_person and len(session.state.runs) >= limits.INBOX_RUNS:
                 message = f"this session has {limits.INBOX_RUNS} messages waiting; try again when some are answered"
                 raise CoterieError(Code.RESOURCE_EXHAUSTED, message, retry_after=5)
             self._admit(new)
@@ -133,7 +135,7 @@ class Host:
 
         if found := await self._look_up(run):
             check(found)
-        if found and isinstance(found.place, StoredRun) and not has_ended(found.run):
+        if found and isinstance(found.place, StoredRun) and not is_final(found.run.status):
             return await self._holding(ids.session_of(run), look_again, stopping=stop is not None)
         return stopped(found)
 
@@ -157,12 +159,16 @@ class Host:
         while not viewer.done and (update := viewer.catch_up(stored.last_seq, None)):
             yield update
 
-    async def cancel(self, run: str, check: Callable[[Found], None], reason: str) -> pb.Run | None:
-        """Returns the run once it has ended."""
-        found = await self.find(run, check, Stopping(status=pb.RUN_STATUS_CANCELLED, error=reason))
+    async def cancel(
+        self, run: str, check: Callable[[Found], None], reason: str, *, recalled: bool = False
+    ) -> pb.Run | None:
+        """Returns the run once it, and all that it started, has ended."""
+        found = await self.find(run, check, Stopping(status=pb.RUN_STATUS_CANCELLED, error=reason, recalled=recalled))
         if found and not isinstance(found.place, StoredRun):
             async for _ in self.updates(found, pb.Cursor(), pb.DETAIL_OUTCOME):
                 pass
+        if found:
+            await children.recall_background(self._equipment.delegator, found.run)
         return found.run if found else None
 
     async def forestall(self, run: str) -> None:
@@ -197,9 +203,8 @@ class Host:
             await asyncio.sleep(0.02)
 
     def _admit(self, new: NewRun) -> None:
-        """What an accepted run delegates is never refused: it queues."""
         self._require_open()
-        if not new.accepted.chain:
+        if new.by_person:
             self.admission.admit(new.accepted.user_id)
 
     def _require_open(self) -> None:
@@ -248,7 +253,8 @@ class Host:
 
     async def _claim(self, session_id: str, assigned: bool, stopping: bool) -> LiveSession:
         stored = await self._records.session(session_id)
-        assert stored is not None, "callers have seen the session"
+        if stored is None:
+            raise not_found(ids.no_session(session_id))
         owner = stored.standing.owner
         if owner not in (None, self.id):
             raise Moved(owner or "")
@@ -299,5 +305,5 @@ class Host:
     def _stop(self, session: LiveSession, live: LiveRun, stopping: Stopping) -> None:
         session.stop(live, stopping)
         # One that is waiting its turn in the inbox has no loop to end it.
-        if not (live.scope or live.state.started or live.state.ended):
+        if not (live.scope or live.state.started or live.state.ended or live.state.accepted.HasField("wakes")):
             loop.end(self._turn(session, live))

@@ -104,8 +104,13 @@ class HostService:
     async def _start_child(self, request: hosts_pb2.StartChildRequest) -> Found:
         task = request.task
         if not request.refusal:
+            new = starts.from_task(self._equipment, task)
+            if task.follows and (known := await self._host.header(new.accepted.run.session)):
+                if not task.woken_by and not task.seating.meeting:
+                    starts.check_follow_up(new.accepted.run, known[0])
+                return await self._host.add(new)
             try:
-                return await self._host.start(starts.from_task(self._equipment, task))
+                return await self._host.start(new)
             except CoterieError as error:
                 if error.code is not Code.ALREADY_EXISTS:
                     raise
@@ -121,9 +126,12 @@ class HostService:
                 yield hosts_pb2.StartChildResponse(update=update)
 
     async def CancelChild(self, request: hosts_pb2.CancelChildRequest) -> hosts_pb2.CancelChildResponse:
+        if request.stand_in.run:
+            # With no tokens it can do nothing, and its id makes the real task a repeat.
+            await self._host.add(starts.from_task(self._equipment, request.stand_in))
         await self._host.forestall(request.run)
         return hosts_pb2.CancelChildResponse(
-            run=await self._host.cancel(request.run, _anyone, "its parent was stopped")
+            run=await self._host.cancel(request.run, _anyone, "it was stopped from above", recalled=True)
         )
 
     async def Nudge(self, request: hosts_pb2.NudgeRequest) -> hosts_pb2.NudgeResponse:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 from coterie import access, names
@@ -10,11 +11,12 @@ from coterie.internal.v1 import journal_pb2 as pb
 from coterie.internal.v1.changes_pb2 import Notes
 from coterie.rpc.calling import patiently
 from coterie.v1.runs_pb2 import RUN_STATUS_COMPLETED, RUN_STATUS_FAILED, RunStatus
-from coterie_runner import calls, prices
+from coterie_runner import calls, children, prices, team
 from coterie_runner.asking import BYTES_PER_TOKEN, Overflow, ask
 from coterie_runner.compaction import compact
 from coterie_runner.emergency import wait_out_stop
 from coterie_runner.providers.interface import ModelError, Request
+from coterie_runner.state import RunState
 from coterie_runner.turn import RunFailed, Turn
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ async def run_turn(turn: Turn) -> None:
     error, marks = "", {}
     try:
         if not state.stopping:
+            if state.accepted.timeout_seconds:
+                turn.chores.spawn(_time_out(turn))
             async with asyncio.timeout(None) as live.scope:
                 await _work(turn)
     except RunFailed as failure:
@@ -43,13 +47,25 @@ async def run_turn(turn: Turn) -> None:
             error = "the run failed inside Coterie; the server's log says why"
     finally:
         live.scope = None
+        turn.chores.cancel()
         turn.seat.release()
     if error and not state.stopping:
         turn.record(stopping=pb.Stopping(status=RUN_STATUS_FAILED, error=error, **marks))
     if state.open_calls():
         await turn.session.durable()
         await calls.stop_calls(turn)
+    if state.stopping and state.run.background:
+        await turn.session.durable()
+        await children.recall_background(turn.equipment.delegator, state.run)
+    if state.accepted.HasField("wakes") and not (state.stopping and state.stopping.recalled):
+        await children.report(turn)
     end(turn)
+
+
+async def _time_out(turn: Turn) -> None:
+    seconds = turn.state.accepted.timeout_seconds
+    await asyncio.sleep(turn.state.entries[0].time / 1e6 + seconds - time.time())
+    turn.session.stop(turn.live, pb.Stopping(status=RUN_STATUS_FAILED, error=f"it timed out after {seconds} s"))
 
 
 def end(turn: Turn) -> None:
@@ -99,16 +115,23 @@ def _has_answered(turn: Turn) -> bool:
         detail = names.quoted(reply.stop_detail)
         refused = reply.stop == pb.STOP_REFUSAL
         failure = f"the model refused ({detail})" if refused else f"the model stopped for an unknown reason ({detail})"
-    elif reply.stop != pb.STOP_PAUSE and not any(part.HasField("call") for part in reply.parts):
+    elif (reply.stop != pb.STOP_PAUSE and not any(part.HasField("call") for part in reply.parts)) or (
+        state.run.HasField("move") and not state.open_calls()
+    ):
         return True
     elif state.pauses > _MOST_PAUSES:
         failure = f"the model paused {state.pauses} times in a row without finishing"
-    elif state.steps >= spec.max_steps and not (state.children or state.asked):
+    elif state.steps >= spec.max_steps and not (state.children or state.asked or _ends_turn(state)):
         failure = f"the run reached its limit of {spec.max_steps} steps; `max_steps` sets it"
     else:
         return False
     calls.decline_calls(turn, failure)
     raise RunFailed(failure)
+
+
+def _ends_turn(state: RunState) -> bool:
+    """A move in a meeting needs no further step."""
+    return bool(state.run.meeting and state.calls) and all(call.name.startswith("meeting_") for call in state.calls)
 
 
 async def _ask_model(turn: Turn) -> pb.Reply:
@@ -137,9 +160,10 @@ async def _ask_model(turn: Turn) -> pb.Reply:
 async def _notes(turn: Turn) -> Notes:
     """Read once for each run, so that its prompt stays the same from step to step."""
     taker, run = turn.equipment.workspace.notes, turn.state.run
-    notes = await taker.of(turn.who, turn.agent, onboards=not turn.state.chain)
+    notes = await taker.of(turn.who, turn.agent, onboards=not turn.session.delegated)
     if notes.HasField("new_setup") and not run.test:
         await taker.keep_setup(turn.agent, notes.new_setup)
+    notes.text = team.with_team(turn.equipment.directory, turn.who, turn.agent, notes.text)
     return notes
 
 

@@ -172,6 +172,21 @@ class Records:
         row = await self.database.read(lambda connection: connection.execute(_RUN, {"id": run}).first())
         return StoredRun(Run.FromString(row.data), row.user_id, row.first_seq, row.last_seq) if row else None
 
+    async def outlines(self, wanted: Sequence[str]) -> list[Run]:
+        """These runs, in this order, without their texts."""
+
+        def query(connection: Connection) -> list[Run]:
+            found = {}
+            for some in in_lists(wanted):
+                for data in connection.scalars(select(runs.c.data).where(runs.c.id.in_(some))):
+                    run = Run.FromString(data)
+                    for field in ("input", "output", "proposals"):
+                        run.ClearField(field)
+                    found[run.id] = Run.FromString(run.SerializeToString())  # A cleared field keeps its memory.
+            return [found[run] for run in wanted if run in found]
+
+        return await self.database.read(query) if wanted else []
+
     async def entries_of(self, stored: StoredRun) -> list[Entry]:
         run = stored.run.id
         where = (entries.c.seq.between(stored.first_seq, stored.last_seq), entries.c.run_id == run)

@@ -3,12 +3,11 @@
 import hashlib
 
 from coterie import access, budgets, ids, limits, times
-from coterie.access import Action, AsAgent, Principal
+from coterie.access import Action, AsAgent
 from coterie.errors import Code, CoterieError, hidden, invalid, not_found
-from coterie.internal.v1.hosts_pb2 import Task
 from coterie.internal.v1.journal_pb2 import STOP_DONE, Accepted, Message, Part, Reply, SessionHeader
+from coterie.internal.v1.tasks_pb2 import Attached, Task
 from coterie.v1 import runs_pb2 as pb
-from coterie.v1.agents_pb2 import Agent
 from coterie.v1.people_pb2 import User
 from coterie_runner import attachments, emergency
 from coterie_runner.host import NewRun
@@ -50,16 +49,6 @@ def _check_sizes(request: pb.StartRunRequest) -> None:
         raise invalid("history and instructions are for a new session")
 
 
-def _opener(equipment: Equipment, who: Principal, agent: Agent) -> attachments.Opener:
-    async def open_file(path: str) -> tuple[str, bytes]:
-        file = await equipment.workspace.files.find(who, agent, path)
-        if file.size > limits.REQUEST_BYTES:
-            raise invalid(f"{file.path} is larger than {limits.size(limits.REQUEST_BYTES)}, the most to attach")
-        return file.path, await equipment.workspace.files.read(file, 0, file.size)
-
-    return open_file
-
-
 async def _no_files(path: str) -> tuple[str, bytes]:
     raise invalid("an earlier message can carry only data, not the agent's files")
 
@@ -75,9 +64,8 @@ async def _history(request: pb.StartRunRequest) -> list[Message]:
     return messages
 
 
-def _attach(accepted: Accepted, attached: attachments.Attached) -> None:
-    accepted.attached = attached.text
-    accepted.images.extend(attached.images)
+def _attach(accepted: Accepted, attached: Attached) -> None:
+    accepted.attached.CopyFrom(attached)
     accepted.run.attachments.extend(attached.names)
     accepted.run.saw_personal_data |= attached.personal
 
@@ -94,7 +82,10 @@ async def from_request(equipment: Equipment, request: pb.StartRunRequest, run: s
     if accepted.run.as_agent and not request.test:
         accepted.run.shared_with.append(name)
     if request.attachments:
-        _attach(accepted, await attachments.gather(request.attachments, _opener(equipment, who, agent)))
+        _attach(
+            accepted,
+            await attachments.gather(request.attachments, attachments.opener(equipment.workspace.files, who, agent)),
+        )
     return NewRun(accepted, request.instructions, await _history(request))
 
 
@@ -109,7 +100,7 @@ def check_session(equipment: Equipment, user: User, run: pb.Run, found: tuple[Se
     if session.agent != run.agent:
         raise invalid(f"the session {session.id} is with {session.agent}, not {run.agent}")
     if delegated:
-        raise invalid("another agent started this session; go on in the session of its parent")
+        raise invalid("this session belongs to a delegation or a meeting; go on in the one that started it")
     if session.test != run.test:
         raise invalid(f"this session is {'' if session.test else 'not '}a test, and all of its runs must be the same")
     if session.as_agent != run.as_agent:
@@ -120,7 +111,7 @@ def check_session(equipment: Equipment, user: User, run: pb.Run, found: tuple[Se
 
 
 def from_task(equipment: Equipment, task: Task) -> NewRun:
-    """The delegation service has decided that it may start."""
+    """The service that sends it has decided that it may start."""
     accepted = _accepted(task.run, task.to, equipment.directory.users_by_id[task.user_id], task.text, task.allowance)
     run = accepted.run
     run.parent, run.as_agent, run.test, run.saw_personal_data = (
@@ -131,4 +122,19 @@ def from_task(equipment: Equipment, task: Task) -> NewRun:
     )
     run.shared_with.extend(task.shared_with)
     accepted.chain.extend(task.chain)
-    return NewRun(accepted)
+    run.woken_by, run.meeting = task.woken_by, task.seating.meeting
+    accepted.timeout_seconds = task.timeout_seconds
+    _attach(accepted, task.attached)
+    if task.HasField("wakes"):
+        accepted.wakes.CopyFrom(task.wakes)
+    if run.meeting:
+        accepted.seating.CopyFrom(task.seating)
+    if not task.parent:
+        run.ClearField("parent")
+    return NewRun(accepted, task.instructions, by_person=False)
+
+
+def check_follow_up(run: pb.Run, header: SessionHeader) -> None:
+    session = header.session
+    if (session.agent, session.as_agent, session.shared_with) != (run.agent, run.as_agent, run.shared_with):
+        raise invalid(f"that task was not with {run.agent} in its present mode; give a new task instead")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from coterie.internal.v1 import journal_pb2 as pb
 from coterie.internal.v1.changes_pb2 import StoredProposal
 from coterie.internal.v1.journal_pb2 import Entry, Message, Reply
+from coterie.runs import add_usage, is_final, tokens
 from coterie.v1 import runs_pb2
 from coterie.v1.proposals_pb2 import PROPOSAL_STATUS_APPLIED, Proposal
 from coterie.v1.runs_pb2 import Run, ToolCall, ToolResult, Usage
@@ -31,23 +32,6 @@ def calls_of(reply: Reply) -> list[ToolCall]:
     return [part.call for part in reply.parts if part.HasField("call")]
 
 
-def has_ended(run: Run) -> bool:
-    return run.status >= runs_pb2.RUN_STATUS_COMPLETED
-
-
-def add_usage(total: Usage, more: Usage) -> None:
-    """One unknown cost makes the sum unknown."""
-    total.input_tokens += more.input_tokens
-    total.output_tokens += more.output_tokens
-    total.cache_read_tokens += more.cache_read_tokens
-    total.cache_write_tokens += more.cache_write_tokens
-    total.estimated |= more.estimated
-    if total.HasField("cost_usd") and more.HasField("cost_usd"):
-        total.cost_usd += more.cost_usd
-    else:
-        total.ClearField("cost_usd")
-
-
 class RunState:
     def __init__(self, accepted: Entry) -> None:
         self.run = Run()
@@ -70,13 +54,15 @@ class RunState:
         self.approved: set[str] = set()
         # By path, the edits that this run has staged.
         self.staged: dict[str, StoredProposal] = {}
+        # The allowances of the children that it does not wait for.
+        self.given_away = 0
         # An emergency stop holds it.
         self.held = False
         self.stopping: pb.Stopping | None = None
 
     @property
     def ended(self) -> bool:
-        return has_ended(self.run)
+        return is_final(self.run.status)
 
     @property
     def waiting(self) -> bool:
@@ -91,9 +77,8 @@ class RunState:
     @property
     def allowance(self) -> int:
         """The tokens that are neither used nor with a child."""
-        usage = self.run.tree_usage
-        lent = sum(child.allowance for call, child in self.children.items() if call not in self.results)
-        return self.accepted.allowance - usage.input_tokens - usage.output_tokens - lent
+        lent = sum(d.allowance for call, d in self.children.items() if not (call in self.results or d.child.background))
+        return self.accepted.allowance - tokens(self.run.tree_usage) - lent - self.given_away
 
     def note(self, proposals: Iterable[Proposal]) -> None:
         room = max(_LISTED_PROPOSALS - len(self.run.proposals), 0)
@@ -125,6 +110,8 @@ class SessionState:
         self.size = 0
         # Personal files, context or memory have been shown to the model.
         self.personal_data = False
+        # The agent of each run that it has delegated since `start_seq`.
+        self.children: dict[str, str] = {}
         # The runs that have not ended, in the order in which they will be answered.
         self.runs: dict[str, RunState] = {}
         for entry in entries:
@@ -142,13 +129,14 @@ class SessionState:
             case "started":
                 state.started, state.run.status = True, runs_pb2.RUN_STATUS_RUNNING
                 self.input_at = len(self.messages)
-                self._say(Message(user=state.run.input + state.accepted.attached, images=state.accepted.images))
+                self._say(
+                    Message(user=state.run.input + state.accepted.attached.text, images=state.accepted.attached.images)
+                )
                 self.personal_data |= state.run.saw_personal_data
             case "reply":
                 self._replied(state, entry.reply)
             case "delegated":
-                state.children[entry.delegated.child.call_id] = entry.delegated
-                state.run.children.append(entry.delegated.child.run)
+                self._delegated(state, entry.delegated)
             case "asked":
                 state.asked[entry.asked.call_id] = entry.asked.proposal.id
                 proposal = entry.asked.proposal
@@ -188,6 +176,18 @@ class SessionState:
         self.personal_data |= reply.personal_data
         self._say(Message(reply=reply))
 
+    def _delegated(self, state: RunState, delegated: pb.Delegated) -> None:
+        child, run = delegated.child, state.run
+        state.children[child.call_id] = delegated
+        if child.meeting:
+            return run.meetings.append(child.meeting)
+        run.children.append(child.run)
+        self.children[child.run] = child.agent
+        if child.background:
+            run.background.append(child.run)
+            state.given_away += delegated.allowance
+        return None
+
     def _answered(self, state: RunState, done: pb.ToolDone) -> None:
         state.results[done.result.call_id] = done.result
         self.personal_data |= done.personal_data
@@ -196,10 +196,15 @@ class SessionState:
         if done.HasField("proposal"):
             state.stage(done.proposal)
         state.note(done.child_proposals)
+        state.run.files.extend(done.marks.files)
+        if done.marks.HasField("move"):
+            state.run.move.MergeFrom(done.marks.move)
 
     def _review_calls(self, state: RunState) -> None:
         unanswered = state.open_calls()
-        waits = state.held or (bool(unanswered) and all(map(state.is_blocked, unanswered)))
+        # A delegation without a child is in line behind those that have one.
+        busy = any(not state.is_blocked(call) and call.name != "delegate" for call in unanswered)
+        waits = state.held or (any(map(state.is_blocked, unanswered)) and not busy)
         state.run.status = runs_pb2.RUN_STATUS_WAITING if waits else runs_pb2.RUN_STATUS_RUNNING
         if not unanswered:
             self._close_calls(state)

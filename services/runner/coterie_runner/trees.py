@@ -20,6 +20,9 @@ async def with_descendants(top: Updates, watch: Watch, cursor: Cursor, running: 
     merged: asyncio.Queue[Update | Exception] = asyncio.Queue(maxsize=16)
     tasks: dict[str, asyncio.Task[None]] = {}
 
+    # Shown while the top run lasts, but not waited for.
+    left: set[str] = set()
+
     def follow(run: str, updates: Updates | None = None) -> None:
         if run not in tasks:
             tasks[run] = asyncio.create_task(relay(run, updates or watch(run)))
@@ -33,12 +36,15 @@ async def with_descendants(top: Updates, watch: Watch, cursor: Cursor, running: 
                     if last.tool_result.call_id in children:
                         await tasks[children.pop(last.tool_result.call_id)]
                     if not run and finished(update):
-                        await asyncio.gather(*(task for other, task in tasks.items() if other))
+                        await asyncio.gather(*(task for other, task in tasks.items() if other and other not in left))
                     for event in update.events:
                         event.run = run
                     await merged.put(update)
-                    if last.HasField("child"):
-                        children[last.child.call_id] = last.child.run
+                    if last.child.run:
+                        if last.child.background or run in left:
+                            left.add(last.child.run)
+                        if not last.child.background:
+                            children[last.child.call_id] = last.child.run
                         follow(last.child.run)
         except Exception as error:
             # The reader of a shared run may have no role on an agent that it delegated to.

@@ -7,6 +7,7 @@ from typing import Any
 
 from coterie import access, ids
 from coterie.access import AsAgent, Principal
+from coterie.background import Background
 from coterie.directory import Directory
 from coterie.internal.v1.changes_pb2 import Notes
 from coterie.internal.v1.journal_pb2 import Notice
@@ -23,6 +24,7 @@ from coterie_runner.ledger import Ledger
 from coterie_runner.metrics import HostMetrics
 from coterie_runner.pauses import Pauses
 from coterie_runner.prompt import Prompts
+from coterie_runner.records import Records
 from coterie_runner.session import LiveRun, LiveSession
 from coterie_runner.workspace import Workspace
 
@@ -41,6 +43,7 @@ class Equipment:
     ledger: Ledger
     decisions: Decisions
     audit: AuditLog
+    records: Records
 
 
 class RunFailed(Exception):
@@ -80,6 +83,15 @@ class Turn:
     def writing(self) -> asyncio.Lock:
         """Calls that change things take turns, in their order, so that each builds on the one before."""
         return asyncio.Lock()
+
+    @cached_property
+    def child_slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.agent.spec.max_children)
+
+    @cached_property
+    def chores(self) -> Background:
+        """Tasks that end with the run."""
+        return Background()
 
     def require_tool(self, name: str) -> None:
         access.decide_tool(self.agent, *TOOL_RIGHTS[name]).require()

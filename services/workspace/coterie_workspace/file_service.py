@@ -90,9 +90,7 @@ class FileService:
     ) -> pb.ListFileVersionsResponse:
         agent, size, token = self._agent(request.agent, caller), paging.page_size(request.page_size), request.page_token
         path = self._files.authorize(caller.user, agent, Action.READ, request.path)
-        if token and not (token.isascii() and token.isdecimal() and len(token) < 10):
-            raise invalid("the page token is not one that this list gave")
-        found = await self._versions(caller, agent, path, int(token or 0), size + 1)
+        found = await self._versions(caller, agent, path, paging.number(token), size + 1)
         versions, token = paging.page(((str(version.version), version) for version in found), size)
         return pb.ListFileVersionsResponse(versions=versions, next_page_token=token)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from sqlalchemy import Connection
@@ -139,14 +140,8 @@ class ProposalService:
     async def ListProposals(self, request: pb.ListProposalsRequest, caller: Caller) -> pb.ListProposalsResponse:
         user, size = caller.user, min(paging.page_size(request.page_size), _PER_PAGE)
         agent = request.agent and access.agent_for(self._directory, user, request.agent, Action.SEE).spec.name
-        visible: list[tuple[str, StoredProposal]] = []
-        after = request.page_token
-        while len(visible) <= size:
-            rows = await self._proposals.newest(user.id, agent, not request.all, after, 2 * _PER_PAGE)
-            visible += (row for row in rows if self._may_see(user, row[1]))
-            if len(rows) < 2 * _PER_PAGE:
-                break
-            after = rows[-1][0]
+        fetch = partial(self._proposals.newest, user.id, agent, not request.all)
+        visible = await paging.filtered(fetch, partial(self._may_see, user), request.page_token, size)
         found, token = paging.page(visible, size)
         shown = [await self._proposals.shown(stored, limits.DIFF_BYTES) for stored in found]
         return pb.ListProposalsResponse(proposals=shown, next_page_token=token)

@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
@@ -10,10 +11,11 @@ import aiohttp
 from google.protobuf.message import Message
 
 from coterie import connect
-from coterie.client.following import Follower
+from coterie.client.following import Follower, Patience
 from coterie.client.login import Login, resolve
 from coterie.errors import CoterieError
 from coterie.v1 import services
+from coterie.v1.meetings_pb2 import Meeting, WatchMeetingRequest
 from coterie.v1.runs_pb2 import DETAIL_OUTCOME, Run, RunEvent, StartRunRequest, WatchRunRequest
 
 M = TypeVar("M", bound=Message)
@@ -26,7 +28,11 @@ class _Http:
 
     @cached_property
     def session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        # aiohttp's own context is made at import, and would miss an SSL_CERT_FILE that is set later.
+        secure = self._login.url.startswith("https")
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=secure and ssl.create_default_context())
+        )
 
     @asynccontextmanager
     async def _post(self, path: str, content_type: str, body: Body) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -80,6 +86,8 @@ class AsyncClient:
         self.access = services.AsyncAccessService(self._http)
         self.agents = services.AsyncAgentService(self._http)
         self.budgets = services.AsyncBudgetService(self._http)
+        self.meetings = services.AsyncMeetingService(self._http)
+        self.teams = services.AsyncTeamService(self._http)
         self.memory = services.AsyncMemoryService(self._http)
         self.proposals = services.AsyncProposalService(self._http)
         self.files = services.AsyncFileService(self._http)
@@ -103,7 +111,20 @@ class AsyncClient:
                         for event in follower.take(response.update):
                             yield event
             except CoterieError as error:
-                await asyncio.sleep(follower.pause_after(error))
+                await asyncio.sleep(follower.patience.pause_after(error))
+
+    async def meeting_updates(self, meeting: str, *, after: int = 0) -> AsyncGenerator[Meeting, None]:
+        request, patience = WatchMeetingRequest(id=meeting, after=after), Patience()
+        while True:
+            try:
+                async with aclosing(self.meetings.watch_meeting(request)) as responses:
+                    async for update in (r.update async for r in responses if r.HasField("update")):
+                        patience.renew()
+                        request.after += len(update.turns)
+                        yield update
+                return
+            except CoterieError as error:
+                await asyncio.sleep(patience.pause_after(error))
 
     async def close(self) -> None:
         await self._http.session.close()

@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 from google.protobuf.message import Message
 
 from coterie import connect
-from coterie.client.following import Follower
+from coterie.client.following import Follower, Patience
 from coterie.client.login import Login, resolve
 from coterie.errors import CoterieError
 from coterie.v1 import services
+from coterie.v1.meetings_pb2 import Meeting, WatchMeetingRequest
 from coterie.v1.runs_pb2 import DETAIL_OUTCOME, Run, RunEvent, StartRunRequest, WatchRunRequest
 
 M = TypeVar("M", bound=Message)
@@ -105,6 +106,8 @@ class Client:
         self.access = services.AccessService(self._http)
         self.agents = services.AgentService(self._http)
         self.budgets = services.BudgetService(self._http)
+        self.meetings = services.MeetingService(self._http)
+        self.teams = services.TeamService(self._http)
         self.memory = services.MemoryService(self._http)
         self.proposals = services.ProposalService(self._http)
         self.files = services.FileService(self._http)
@@ -129,7 +132,20 @@ class Client:
                 ):
                     yield from follower.take(response.update)
             except CoterieError as error:
-                time.sleep(follower.pause_after(error))
+                time.sleep(follower.patience.pause_after(error))
+
+    def meeting_updates(self, meeting: str, *, after: int = 0) -> Generator[Meeting, None, None]:
+        """Yields a meeting at each change, with only its new turns, to its end. It reconnects where it left off."""
+        request, patience = WatchMeetingRequest(id=meeting, after=after), Patience()
+        while True:
+            try:
+                for update in (r.update for r in self.meetings.watch_meeting(request) if r.HasField("update")):
+                    patience.renew()
+                    request.after += len(update.turns)
+                    yield update
+                return
+            except CoterieError as error:
+                time.sleep(patience.pause_after(error))
 
     def close(self) -> None:
         self._http.close()

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from coterie import ids
 from coterie.directory import Directory
 from coterie.errors import Code, CoterieError, unavailable
-from coterie.internal.v1.hosts_pb2 import Host, PingRequest, StartChildRequest, StartChildResponse
+from coterie.internal.v1.hosts_pb2 import CancelChildRequest, Host, PingRequest, StartChildRequest, StartChildResponse
 from coterie.internal.v1.hosts_pb2_grpc import HostServiceStub
+from coterie.internal.v1.tasks_pb2 import Task
 from coterie.rpc.calling import Moved, back_off, bearer, dial, translated
 from coterie.rpc.multiplex import Multiplexer
 from coterie.rpc.serving import Caller
@@ -20,6 +21,7 @@ from coterie.tls import TlsFiles
 from coterie.v1.runs_pb2 import (
     Cursor,
     HostStatus,
+    Run,
     StartRunRequest,
     StartRunResponse,
     Update,
@@ -144,6 +146,12 @@ class HostRouter:
                     return await ask(self.link(search.pick()))
             except CoterieError as error:
                 await search.failed(error)
+
+    async def cancel_child(self, run: str, stand_in: Task | None = None) -> Run | None:
+        """Returns a run that a service started once it has ended, or None if it never started."""
+        cancel = CancelChildRequest(run=run, stand_in=stand_in)
+        answer = await self.call(run, lambda link: link.host.CancelChild(cancel, metadata=self.credentials))
+        return answer.run if answer.HasField("run") else None
 
     async def follow(
         self, run: str, attach: Callable[[HostLink, Cursor | None], UpdateCall]

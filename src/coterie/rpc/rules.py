@@ -11,7 +11,7 @@ class Rule(Enum):
     BUILDER = "an admin or a creator"
     ADMIN = "an admin"
     AGENT = "by role on the agent that the request names"
-    OBJECT = "whoever may see the run or proposal that the request names"
+    OBJECT = "whoever may see the run, proposal or meeting that the request names"
 
 
 _BY_SERVICE = {
@@ -23,6 +23,11 @@ _BY_SERVICE = {
     },
     "BudgetService": {Rule.PERSON: "ListBudgets", Rule.AGENT: "SetBudget RemoveBudget ListUsage Pause Resume"},
     "FileService": {Rule.AGENT: "ListFiles GetFile PutFile DeleteFile ListFileVersions RestoreFile"},
+    "MeetingService": {
+        Rule.PERSON: "ListMeetings",
+        Rule.AGENT: "StartMeeting",
+        Rule.OBJECT: "GetMeeting WatchMeeting SpeakInMeeting EndMeeting",
+    },
     "MemoryService": {Rule.AGENT: "ListMemories PutMemory DeleteMemory"},
     "OrganizationService": {Rule.PERSON: "Apply Export"},
     "PeopleService": {
@@ -44,6 +49,7 @@ _BY_SERVICE = {
         Rule.AGENT: "StartRun GetPrompt ListRuns ListSessions",
         Rule.OBJECT: "WatchRun CancelRun GetRun",
     },
+    "TeamService": {Rule.AGENT: "ListEdges ListReach"},
 }
 
 RULES = {

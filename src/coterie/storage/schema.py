@@ -145,3 +145,20 @@ leases = Table(
     Column("used", Double, nullable=False),
     Column("granted", Double, nullable=False),
 )
+
+meetings = Table(
+    "meetings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("user_id", Text, nullable=False),
+    Column("shared", Boolean, nullable=False),
+    Column("active", Boolean, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Column("version", BigInteger, nullable=False),
+    # When a replica last said that it is driving it, in seconds.
+    Column("tended_at", BigInteger, nullable=False),
+    Index("meetings_by_user", "user_id", "created_at"),
+    Index("meetings_shared", "shared", "created_at"),
+    Index("meetings_active", "active"),
+)

@@ -229,6 +229,8 @@ class AgentSpec(_message.Message):
     MAX_STEPS_FIELD_NUMBER: _builtins.int
     MAX_SECONDS_FIELD_NUMBER: _builtins.int
     PERSONA_FIELD_NUMBER: _builtins.int
+    MAX_DEPTH_FIELD_NUMBER: _builtins.int
+    MAX_CHILDREN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     model: _builtins.str
@@ -243,6 +245,10 @@ class AgentSpec(_message.Message):
     max_seconds: _builtins.int
     """Working time of one run."""
     persona: _builtins.str
+    max_depth: _builtins.int
+    """Levels of delegation below a run that a person starts with this agent."""
+    max_children: _builtins.int
+    """Children of one run at once. More wait their turn."""
     @_builtins.property
     def fallback_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -286,10 +292,12 @@ class AgentSpec(_message.Message):
         max_steps: _builtins.int = ...,
         max_seconds: _builtins.int = ...,
         persona: _builtins.str = ...,
+        max_depth: _builtins.int = ...,
+        max_children: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["permissions", b"permissions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_on_skills", b"always_on_skills", "automations", b"automations", "default_role", b"default_role", "delegates_to", b"delegates_to", "department", b"department", "description", b"description", "fallback_models", b"fallback_models", "level", b"level", "max_seconds", b"max_seconds", "max_steps", b"max_steps", "meets_with", b"meets_with", "members", b"members", "mode", b"mode", "model", b"model", "name", b"name", "permissions", b"permissions", "persona", b"persona", "skills", b"skills", "tools", b"tools", "visibility", b"visibility"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_on_skills", b"always_on_skills", "automations", b"automations", "default_role", b"default_role", "delegates_to", b"delegates_to", "department", b"department", "description", b"description", "fallback_models", b"fallback_models", "level", b"level", "max_children", b"max_children", "max_depth", b"max_depth", "max_seconds", b"max_seconds", "max_steps", b"max_steps", "meets_with", b"meets_with", "members", b"members", "mode", b"mode", "model", b"model", "name", b"name", "permissions", b"permissions", "persona", b"persona", "skills", b"skills", "tools", b"tools", "visibility", b"visibility"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -343,7 +343,7 @@ class Change(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     action: Global___ChangeAction.ValueType
     kind: _builtins.str
-    """agent, file, user or department."""
+    """agent, file, user or department; or, for what follows from those, edge or power."""
     name: _builtins.str
     """For a file, AGENT/PATH."""
     detail: _builtins.str

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from coterie.v1 import budgets_pb2 as _budgets_pb2
+from coterie.v1 import files_pb2 as _files_pb2
 from coterie.v1 import proposals_pb2 as _proposals_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -150,6 +151,12 @@ class Run(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     SAW_PERSONAL_DATA_FIELD_NUMBER: _builtins.int
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    WOKEN_BY_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    MEETINGS_FIELD_NUMBER: _builtins.int
+    MEETING_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session: _builtins.str
     agent: _builtins.str
@@ -173,6 +180,10 @@ class Run(_message.Message):
     """It has seen personal files, context or memory, so its changes to shared files always need approval."""
     request_digest: _builtins.str
     """Of the request that started it, to tell a repeat from another request with the same id."""
+    woken_by: _builtins.str
+    """Its input is the result of this child."""
+    meeting: _builtins.str
+    """The meeting in which it is a turn, and what it did there besides speaking."""
     @_builtins.property
     def children(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -201,6 +212,20 @@ class Run(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def background(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The children that it did not wait for. They are not in `tree_usage`."""
+
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_files_pb2.File]:
+        """What it returned to its parent."""
+
+    @_builtins.property
+    def meetings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The meetings that it convened."""
+
+    @_builtins.property
+    def move(self) -> Global___MeetingMove: ...
     def __init__(
         self,
         *,
@@ -229,10 +254,16 @@ class Run(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         saw_personal_data: _builtins.bool = ...,
         request_digest: _builtins.str = ...,
+        background: _abc.Iterable[_builtins.str] | None = ...,
+        woken_by: _builtins.str = ...,
+        files: _abc.Iterable[_files_pb2.File] | None = ...,
+        meetings: _abc.Iterable[_builtins.str] | None = ...,
+        meeting: _builtins.str = ...,
+        move: Global___MeetingMove | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "parent", b"parent", "tree_usage", b"tree_usage", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "move", b"move", "parent", b"parent", "tree_usage", b"tree_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "as_agent", b"as_agent", "attachments", b"attachments", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "id", b"id", "input", b"input", "model", b"model", "output", b"output", "over_budget", b"over_budget", "parent", b"parent", "proposals", b"proposals", "request_digest", b"request_digest", "saw_personal_data", b"saw_personal_data", "session", b"session", "shared_with", b"shared_with", "status", b"status", "test", b"test", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "as_agent", b"as_agent", "attachments", b"attachments", "background", b"background", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "files", b"files", "id", b"id", "input", b"input", "meeting", b"meeting", "meetings", b"meetings", "model", b"model", "move", b"move", "output", b"output", "over_budget", b"over_budget", "parent", b"parent", "proposals", b"proposals", "request_digest", b"request_digest", "saw_personal_data", b"saw_personal_data", "session", b"session", "shared_with", b"shared_with", "status", b"status", "test", b"test", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user", "warnings", b"warnings", "woken_by", b"woken_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
@@ -244,6 +275,42 @@ class Run(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parent) -> _WhichOneofReturnType__parent | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class MeetingMove(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FLOOR_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    ACTION_ITEMS_FIELD_NUMBER: _builtins.int
+    leave: _builtins.bool
+    summary: _builtins.str
+    @_builtins.property
+    def floor(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def action_items(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        floor: _abc.Iterable[_builtins.str] | None = ...,
+        leave: _builtins.bool = ...,
+        summary: _builtins.str | None = ...,
+        decisions: _abc.Iterable[_builtins.str] | None = ...,
+        action_items: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_summary", b"_summary", "summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_summary", b"_summary", "action_items", b"action_items", "decisions", b"decisions", "floor", b"floor", "leave", b"leave", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__summary: _TypeAlias = _typing.Literal["summary"]  # noqa: Y015
+    _WhichOneofArgType__summary: _TypeAlias = _typing.Literal["_summary", b"_summary"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__summary) -> _WhichOneofReturnType__summary | None: ...
+
+Global___MeetingMove: _TypeAlias = MeetingMove  # noqa: Y015
 
 @_typing.final
 class Session(_message.Message):
@@ -347,19 +414,27 @@ class Child(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    MEETING_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     agent: _builtins.str
     call_id: _builtins.str
+    background: _builtins.bool
+    """The parent does not wait for it."""
+    meeting: _builtins.str
+    """Set instead of `run` for a meeting. `agent` is then its facilitator."""
     def __init__(
         self,
         *,
         run: _builtins.str = ...,
         agent: _builtins.str = ...,
         call_id: _builtins.str = ...,
+        background: _builtins.bool = ...,
+        meeting: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "call_id", b"call_id", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "background", b"background", "call_id", b"call_id", "meeting", b"meeting", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -741,15 +816,18 @@ class GetRunRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    WITH_DESCENDANTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    with_descendants: _builtins.bool
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        with_descendants: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "with_descendants", b"with_descendants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -760,16 +838,22 @@ class GetRunResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
+    DESCENDANTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> Global___Run: ...
+    @_builtins.property
+    def descendants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run]:
+        """Those that the caller may see, level by level, without their texts. At most 10,000."""
+
     def __init__(
         self,
         *,
         run: Global___Run | None = ...,
+        descendants: _abc.Iterable[Global___Run] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descendants", b"descendants", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

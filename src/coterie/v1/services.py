@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Generator, Iterable
 
 from coterie.connect import AsyncTransport, Transport
-from coterie.v1 import access_pb2, agents_pb2, budgets_pb2, files_pb2, memory_pb2, organization_pb2, people_pb2, proposals_pb2, providers_pb2, runs_pb2
+from coterie.v1 import access_pb2, agents_pb2, budgets_pb2, files_pb2, meetings_pb2, memory_pb2, organization_pb2, people_pb2, proposals_pb2, providers_pb2, runs_pb2, teams_pb2
 
 
 class FileService:
@@ -121,6 +121,29 @@ class RunnerService:
         return self._transport.unary("/coterie.v1.RunnerService/ScaleHosts", request, runs_pb2.ScaleHostsResponse)
 
 
+class MeetingService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def start_meeting(self, request: meetings_pb2.StartMeetingRequest) -> meetings_pb2.StartMeetingResponse:
+        return self._transport.unary("/coterie.v1.MeetingService/StartMeeting", request, meetings_pb2.StartMeetingResponse)
+
+    def watch_meeting(self, request: meetings_pb2.WatchMeetingRequest) -> Generator[meetings_pb2.WatchMeetingResponse, None, None]:
+        return self._transport.stream("/coterie.v1.MeetingService/WatchMeeting", request, meetings_pb2.WatchMeetingResponse)
+
+    def get_meeting(self, request: meetings_pb2.GetMeetingRequest) -> meetings_pb2.GetMeetingResponse:
+        return self._transport.unary("/coterie.v1.MeetingService/GetMeeting", request, meetings_pb2.GetMeetingResponse)
+
+    def list_meetings(self, request: meetings_pb2.ListMeetingsRequest) -> meetings_pb2.ListMeetingsResponse:
+        return self._transport.unary("/coterie.v1.MeetingService/ListMeetings", request, meetings_pb2.ListMeetingsResponse)
+
+    def speak_in_meeting(self, request: meetings_pb2.SpeakInMeetingRequest) -> meetings_pb2.SpeakInMeetingResponse:
+        return self._transport.unary("/coterie.v1.MeetingService/SpeakInMeeting", request, meetings_pb2.SpeakInMeetingResponse)
+
+    def end_meeting(self, request: meetings_pb2.EndMeetingRequest) -> meetings_pb2.EndMeetingResponse:
+        return self._transport.unary("/coterie.v1.MeetingService/EndMeeting", request, meetings_pb2.EndMeetingResponse)
+
+
 class AccessService:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -216,6 +239,17 @@ class OrganizationService:
 
     def export(self, request: organization_pb2.ExportRequest) -> Generator[organization_pb2.ExportResponse, None, None]:
         return self._transport.stream("/coterie.v1.OrganizationService/Export", request, organization_pb2.ExportResponse)
+
+
+class TeamService:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def list_edges(self, request: teams_pb2.ListEdgesRequest) -> teams_pb2.ListEdgesResponse:
+        return self._transport.unary("/coterie.v1.TeamService/ListEdges", request, teams_pb2.ListEdgesResponse)
+
+    def list_reach(self, request: teams_pb2.ListReachRequest) -> teams_pb2.ListReachResponse:
+        return self._transport.unary("/coterie.v1.TeamService/ListReach", request, teams_pb2.ListReachResponse)
 
 
 class AsyncFileService:
@@ -333,6 +367,29 @@ class AsyncRunnerService:
         return await self._transport.unary("/coterie.v1.RunnerService/ScaleHosts", request, runs_pb2.ScaleHostsResponse)
 
 
+class AsyncMeetingService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def start_meeting(self, request: meetings_pb2.StartMeetingRequest) -> meetings_pb2.StartMeetingResponse:
+        return await self._transport.unary("/coterie.v1.MeetingService/StartMeeting", request, meetings_pb2.StartMeetingResponse)
+
+    def watch_meeting(self, request: meetings_pb2.WatchMeetingRequest) -> AsyncGenerator[meetings_pb2.WatchMeetingResponse, None]:
+        return self._transport.stream("/coterie.v1.MeetingService/WatchMeeting", request, meetings_pb2.WatchMeetingResponse)
+
+    async def get_meeting(self, request: meetings_pb2.GetMeetingRequest) -> meetings_pb2.GetMeetingResponse:
+        return await self._transport.unary("/coterie.v1.MeetingService/GetMeeting", request, meetings_pb2.GetMeetingResponse)
+
+    async def list_meetings(self, request: meetings_pb2.ListMeetingsRequest) -> meetings_pb2.ListMeetingsResponse:
+        return await self._transport.unary("/coterie.v1.MeetingService/ListMeetings", request, meetings_pb2.ListMeetingsResponse)
+
+    async def speak_in_meeting(self, request: meetings_pb2.SpeakInMeetingRequest) -> meetings_pb2.SpeakInMeetingResponse:
+        return await self._transport.unary("/coterie.v1.MeetingService/SpeakInMeeting", request, meetings_pb2.SpeakInMeetingResponse)
+
+    async def end_meeting(self, request: meetings_pb2.EndMeetingRequest) -> meetings_pb2.EndMeetingResponse:
+        return await self._transport.unary("/coterie.v1.MeetingService/EndMeeting", request, meetings_pb2.EndMeetingResponse)
+
+
 class AsyncAccessService:
     def __init__(self, transport: AsyncTransport) -> None:
         self._transport = transport
@@ -428,3 +485,14 @@ class AsyncOrganizationService:
 
     def export(self, request: organization_pb2.ExportRequest) -> AsyncGenerator[organization_pb2.ExportResponse, None]:
         return self._transport.stream("/coterie.v1.OrganizationService/Export", request, organization_pb2.ExportResponse)
+
+
+class AsyncTeamService:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self._transport = transport
+
+    async def list_edges(self, request: teams_pb2.ListEdgesRequest) -> teams_pb2.ListEdgesResponse:
+        return await self._transport.unary("/coterie.v1.TeamService/ListEdges", request, teams_pb2.ListEdgesResponse)
+
+    async def list_reach(self, request: teams_pb2.ListReachRequest) -> teams_pb2.ListReachResponse:
+        return await self._transport.unary("/coterie.v1.TeamService/ListReach", request, teams_pb2.ListReachResponse)

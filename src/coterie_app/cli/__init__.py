@@ -17,6 +17,8 @@ _MODULES = {
     "organization": ("apply", "diff", "export"),
     "agents": ("agents",),
     "runs": ("run", "chat", "runs", "sessions"),
+    "teams": ("map", "reach"),
+    "meetings": ("meet", "meetings"),
     "files": ("files",),
     "proposals": ("proposals",),
     "memory": ("memory",),
@@ -37,7 +39,8 @@ class _Commands(click.Group):
 
             ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
         module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        attribute = cmd_name.replace("-", "_")
+        command: click.Command = getattr(module, attribute, None) or getattr(module, attribute + "_")
         return command
 
 

@@ -87,6 +87,8 @@ class LiveView:
             result = event.tool_result
             outcome = one_line(result.text, 120) if result.is_error else limits.size(len(result.text.encode()))
             self.step(f"< {one_line(result.name)}: {outcome}", run)
+        elif event.child.meeting:
+            self.step(f"convened a meeting: coterie meetings watch {event.child.meeting}", run)
         elif kind == "child":
             self._names[event.child.run] = event.child.agent
             self._depths[event.child.run] = self._depths.get(run, 1) + 1

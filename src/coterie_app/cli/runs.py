@@ -2,9 +2,12 @@
 
 import re
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -37,6 +40,25 @@ def _attachment(given: str, *, local: bool) -> pb.Attachment:
     return attachment
 
 
+def _tree(client: Client, run: str) -> pb.GetRunResponse:
+    return client.runner.get_run(pb.GetRunRequest(id=run, with_descendants=True))
+
+
+def _plain(tree: pb.GetRunResponse) -> dict[str, Any]:
+    keys = ("id", "agent", "parent", "children", "status", "error", "usage", "tree_usage", "created_at", "ended_at")
+    return plain(tree.run) | {
+        "descendants": [{key: about[key] for key in keys} for about in map(plain, tree.descendants)]
+    }
+
+
+def _outline(run: pb.Run, known: dict[str, pb.Run], depth: int = 0) -> Iterator[str]:
+    end = run.ended_at.ToMicroseconds() / 1e6 or time.time()
+    seconds = end - run.created_at.ToMicroseconds() / 1e6
+    yield f"{'  ' * depth}{run.agent} {run.id}: {status_of(run)}, {seconds:.1f} s, {describe_usage(run.usage)}"
+    for child in (known[child] for child in run.children if child in known):
+        yield from _outline(child, known, depth + 1)
+
+
 def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as_json: bool) -> pb.Run:
     """Ctrl-C cancels a run that this command started."""
     request.detail = pb.DETAIL_OUTCOME if as_json else pb.DETAIL_TREE
@@ -53,8 +75,12 @@ def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as
         view.step("cancelling")
         run = client.runner.cancel_run(pb.CancelRunRequest(id=run.id)).run
     if as_json:
-        show(True, plain(run), "")
+        show(True, _plain(_tree(client, run.id) if run.children else pb.GetRunResponse(run=run)), "")
     else:
+        if run.background and run.status == pb.RUN_STATUS_COMPLETED:
+            view.step(
+                f"! it did not wait for all its children; their answers come to `coterie sessions show {run.session}`"
+            )
         if run.truncated:
             view.step("! the answer was cut off by the model's output limit")
         view.step(f"[run {run.id}, session {run.session}: {describe_usage(run.tree_usage)}]")
@@ -68,7 +94,8 @@ def _require_success(run: pb.Run) -> None:
         )
 
 
-def _describe(run: pb.Run) -> str:
+def _describe(tree: pb.GetRunResponse) -> str:
+    run, known = tree.run, {descendant.id: descendant for descendant in tree.descendants}
     facts = {
         "run": run.id,
         "session": run.session,
@@ -79,7 +106,8 @@ def _describe(run: pb.Run) -> str:
         "usage": describe_usage(run.usage),
         "with children": run.children and describe_usage(run.tree_usage),
         "parent": run.parent,
-        "children": " ".join(run.children),
+        "tree": known and "".join(f"\n  {line}" for line in _outline(run, known)),
+        "meetings": " ".join(run.meetings),
         "test": run.test and "nothing was written",
         "attachments": ", ".join(run.attachments),
         "proposals": ", ".join(f"{proposal.id} ({proposal.path})" for proposal in run.proposals),
@@ -181,9 +209,9 @@ def list_runs(agent: str, session: str, limit: int | None, as_json: bool) -> Non
 @click.argument("run_id", metavar="ID")
 @json_option
 def show_run(run_id: str, as_json: bool) -> None:
-    """Show a run."""
-    found = Client().runner.get_run(pb.GetRunRequest(id=run_id.strip())).run
-    show(as_json, plain(found), _describe(found))
+    """Show a run, with its whole tree."""
+    found = _tree(Client(), run_id.strip())
+    show(as_json, _plain(found), _describe(found))
 
 
 @runs.command()

@@ -107,7 +107,7 @@ def up(data: Path | None, port: int, key_file: str | None, database: str, bind: 
 def serve(service: str, port: int | None, key_file: str | None, admin_token_file: str, **given: Any) -> None:
     """Run one service of a cluster.
 
-    COTERIE_REGISTRY, COTERIE_RUNNER, COTERIE_DELEGATION and COTERIE_WORKSPACE give the others' addresses.
+    COTERIE_REGISTRY, COTERIE_RUNNER and so on give the addresses of the others.
     """
     from coterie_app import startup
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from coterie.internal.v1.journal_pb2 import STOP_PAUSE, Image, Message, Reply
+from coterie.internal.v1.journal_pb2 import STOP_PAUSE, Message, Reply
+from coterie.internal.v1.tasks_pb2 import Image
 
 Fields = dict[str, msgspec.Raw]
 """A JSON object whose values are passed on unread."""

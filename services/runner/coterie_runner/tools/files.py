@@ -54,10 +54,10 @@ async def files_read(
     file = as_staged(turn, await files.current(turn.who, turn.agent, Action.READ, path))
     if not file.digest:
         raise await files.absence(turn.who, turn.agent, path)
-    return Outcome(await _part(turn, file, offset), personal_data=file.path.startswith("users/"))
+    return Outcome(await part_of(turn, file, offset), personal_data=file.path.startswith("users/"))
 
 
-async def _part(turn: Turn, file: File, offset: int) -> str:
+async def part_of(turn: Turn, file: File, offset: int) -> str:
     if offset >= file.size:
         return f"[{file.path} has {file.size} bytes, and nothing from offset {offset} on.]"
     data = await turn.equipment.workspace.files.read(file, offset, _PART_BYTES)

@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from coterie.internal.v1.changes_pb2 import StoredProposal
+from coterie.internal.v1.tasks_pb2 import Marks
 from coterie.v1.runs_pb2 import Run, ToolCall
 from coterie_runner.providers.interface import ToolOffer
 from coterie_runner.turn import Turn
@@ -23,6 +24,7 @@ class Outcome:
     child: Run | None = None
     proposal: StoredProposal | None = None
     personal_data: bool = False
+    marks: Marks | None = None
 
 
 Function = Callable[..., Awaitable[str | Outcome]]
@@ -44,7 +46,7 @@ class Tool:
     # Fits the offer to a run, or withdraws it.
     tailor: Callable[[Turn, ToolOffer], ToolOffer | None] | None = None
     # Winds up a call whose run is stopping.
-    stop: Callable[[Turn, ToolCall], Awaitable[Outcome]] | None = None
+    stop: Callable[[Turn, ToolCall, Mapping[str, Any]], Awaitable[Outcome]] | None = None
 
 
 def tool(**traits: Any) -> Callable[[Function], Tool]:

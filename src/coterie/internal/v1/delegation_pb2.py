@@ -22,11 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from coterie.internal.v1 import hosts_pb2 as coterie_dot_internal_dot_v1_dot_hosts__pb2
+from coterie.internal.v1 import tasks_pb2 as coterie_dot_internal_dot_v1_dot_tasks__pb2
 from coterie.v1 import runs_pb2 as coterie_dot_v1_dot_runs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$coterie/internal/v1/delegation.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/hosts.proto\x1a\x15\x63oterie/v1/runs.proto\":\n\x0f\x44\x65legateRequest\x12\'\n\x04task\x18\x01 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"0\n\x10\x44\x65legateResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\"\x1c\n\rRecallRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\".\n\x0eRecallResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run2\xc1\x01\n\x11\x44\x65legationService\x12Y\n\x08\x44\x65legate\x12$.coterie.internal.v1.DelegateRequest\x1a%.coterie.internal.v1.DelegateResponse0\x01\x12Q\n\x06Recall\x12\".coterie.internal.v1.RecallRequest\x1a#.coterie.internal.v1.RecallResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$coterie/internal/v1/delegation.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x15\x63oterie/v1/runs.proto\":\n\x0f\x44\x65legateRequest\x12\'\n\x04task\x18\x01 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"0\n\x10\x44\x65legateResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\"I\n\rRecallRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12+\n\x08stand_in\x18\x02 \x01(\x0b\x32\x19.coterie.internal.v1.Task\".\n\x0eRecallResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\"8\n\rReportRequest\x12\'\n\x04task\x18\x01 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"\x10\n\x0eReportResponse2\x94\x02\n\x11\x44\x65legationService\x12Y\n\x08\x44\x65legate\x12$.coterie.internal.v1.DelegateRequest\x1a%.coterie.internal.v1.DelegateResponse0\x01\x12Q\n\x06Recall\x12\".coterie.internal.v1.RecallRequest\x1a#.coterie.internal.v1.RecallResponse\x12Q\n\x06Report\x12\".coterie.internal.v1.ReportRequest\x1a#.coterie.internal.v1.ReportResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,9 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELEGATERESPONSE']._serialized_start=177
   _globals['_DELEGATERESPONSE']._serialized_end=225
   _globals['_RECALLREQUEST']._serialized_start=227
-  _globals['_RECALLREQUEST']._serialized_end=255
-  _globals['_RECALLRESPONSE']._serialized_start=257
-  _globals['_RECALLRESPONSE']._serialized_end=303
-  _globals['_DELEGATIONSERVICE']._serialized_start=306
-  _globals['_DELEGATIONSERVICE']._serialized_end=499
+  _globals['_RECALLREQUEST']._serialized_end=300
+  _globals['_RECALLRESPONSE']._serialized_start=302
+  _globals['_RECALLRESPONSE']._serialized_end=348
+  _globals['_REPORTREQUEST']._serialized_start=350
+  _globals['_REPORTREQUEST']._serialized_end=406
+  _globals['_REPORTRESPONSE']._serialized_start=408
+  _globals['_REPORTRESPONSE']._serialized_end=424
+  _globals['_DELEGATIONSERVICE']._serialized_start=427
+  _globals['_DELEGATIONSERVICE']._serialized_end=703
 # @@protoc_insertion_point(module_scope)

@@ -45,6 +45,11 @@ class DelegationServiceStub:
                 request_serializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallRequest.SerializeToString,
                 response_deserializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallResponse.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/coterie.internal.v1.DelegationService/Report',
+                request_serializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportRequest.SerializeToString,
+                response_deserializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportResponse.FromString,
+                _registered_method=True)
 
 
 class DelegationServiceServicer:
@@ -65,6 +70,13 @@ class DelegationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Report(self, request, context):
+        """Stores the run that brings the result of a child to its parent's session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DelegationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_DelegationServiceServicer_to_server(servicer, server):
                     servicer.Recall,
                     request_deserializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallRequest.FromString,
                     response_serializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallResponse.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportRequest.FromString,
+                    response_serializer=coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class DelegationService:
             '/coterie.internal.v1.DelegationService/Recall',
             coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallRequest.SerializeToString,
             coterie_dot_internal_dot_v1_dot_delegation__pb2.RecallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.internal.v1.DelegationService/Report',
+            coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportRequest.SerializeToString,
+            coterie_dot_internal_dot_v1_dot_delegation__pb2.ReportResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class DelegationServiceStub:
     """Sends the child once it is accepted, and again once it has finished."""
     Recall: _grpc.UnaryUnaryMultiCallable[_delegation_pb2.RecallRequest, _delegation_pb2.RecallResponse]
     """Cancels a child, and returns once it has ended."""
+    Report: _grpc.UnaryUnaryMultiCallable[_delegation_pb2.ReportRequest, _delegation_pb2.ReportResponse]
+    """Stores the run that brings the result of a child to its parent's session."""
 
 @_typing.type_check_only
 class DelegationServiceAsyncStub(DelegationServiceStub):
@@ -47,6 +49,8 @@ class DelegationServiceAsyncStub(DelegationServiceStub):
     """Sends the child once it is accepted, and again once it has finished."""
     Recall: _aio.UnaryUnaryMultiCallable[_delegation_pb2.RecallRequest, _delegation_pb2.RecallResponse]  # type: ignore[assignment]
     """Cancels a child, and returns once it has ended."""
+    Report: _aio.UnaryUnaryMultiCallable[_delegation_pb2.ReportRequest, _delegation_pb2.ReportResponse]  # type: ignore[assignment]
+    """Stores the run that brings the result of a child to its parent's session."""
 
 class DelegationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Decides whether one agent may hand work to another, and places the child on a host."""
@@ -66,5 +70,13 @@ class DelegationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_delegation_pb2.RecallResponse, _abc.Awaitable[_delegation_pb2.RecallResponse]]:
         """Cancels a child, and returns once it has ended."""
+
+    @_abc_1.abstractmethod
+    def Report(
+        self,
+        request: _delegation_pb2.ReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_delegation_pb2.ReportResponse, _abc.Awaitable[_delegation_pb2.ReportResponse]]:
+        """Stores the run that brings the result of a child to its parent's session."""
 
 def add_DelegationServiceServicer_to_server(servicer: DelegationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

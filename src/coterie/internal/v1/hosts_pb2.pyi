@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from coterie.internal.v1 import tasks_pb2 as _tasks_pb2
 from coterie.v1 import runs_pb2 as _runs_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -51,67 +52,6 @@ class Host(_message.Message):
 Global___Host: _TypeAlias = Host  # noqa: Y015
 
 @_typing.final
-class Task(_message.Message):
-    """Work that one run hands to another agent."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    RUN_FIELD_NUMBER: _builtins.int
-    PARENT_FIELD_NUMBER: _builtins.int
-    USER_ID_FIELD_NUMBER: _builtins.int
-    CHAIN_FIELD_NUMBER: _builtins.int
-    TO_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
-    AS_AGENT_FIELD_NUMBER: _builtins.int
-    SHARED_WITH_FIELD_NUMBER: _builtins.int
-    TEST_FIELD_NUMBER: _builtins.int
-    PERSONAL_DATA_FIELD_NUMBER: _builtins.int
-    ALLOWANCE_FIELD_NUMBER: _builtins.int
-    APPROVED_FIELD_NUMBER: _builtins.int
-    run: _builtins.str
-    """Derived from the parent and its tool call, so that a repeat attaches to the same child."""
-    parent: _builtins.str
-    user_id: _builtins.str
-    to: _builtins.str
-    text: _builtins.str
-    as_agent: _builtins.bool
-    """As on the parent's run."""
-    test: _builtins.bool
-    personal_data: _builtins.bool
-    allowance: _builtins.int
-    approved: _builtins.bool
-    """The person has agreed that this task goes into a shared history."""
-    @_builtins.property
-    def chain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The agents from the top of the tree down to the parent's."""
-
-    @_builtins.property
-    def shared_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        run: _builtins.str = ...,
-        parent: _builtins.str = ...,
-        user_id: _builtins.str = ...,
-        chain: _abc.Iterable[_builtins.str] | None = ...,
-        to: _builtins.str = ...,
-        text: _builtins.str = ...,
-        as_agent: _builtins.bool = ...,
-        shared_with: _abc.Iterable[_builtins.str] | None = ...,
-        test: _builtins.bool = ...,
-        personal_data: _builtins.bool = ...,
-        allowance: _builtins.int = ...,
-        approved: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "approved", b"approved", "as_agent", b"as_agent", "chain", b"chain", "parent", b"parent", "personal_data", b"personal_data", "run", b"run", "shared_with", b"shared_with", "test", b"test", "text", b"text", "to", b"to", "user_id", b"user_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Task: _TypeAlias = Task  # noqa: Y015
-
-@_typing.final
 class StartChildRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -120,11 +60,11 @@ class StartChildRequest(_message.Message):
     refusal: _builtins.str
     """Set if the child may not start. One that has already started is attached to all the same."""
     @_builtins.property
-    def task(self) -> Global___Task: ...
+    def task(self) -> _tasks_pb2.Task: ...
     def __init__(
         self,
         *,
-        task: Global___Task | None = ...,
+        task: _tasks_pb2.Task | None = ...,
         refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
@@ -160,15 +100,21 @@ class CancelChildRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
+    STAND_IN_FIELD_NUMBER: _builtins.int
     run: _builtins.str
+    @_builtins.property
+    def stand_in(self) -> _tasks_pb2.Task:
+        """For a run in a session that exists: if it has not started, this is stored in its place, as cancelled."""
+
     def __init__(
         self,
         *,
         run: _builtins.str = ...,
+        stand_in: _tasks_pb2.Task | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stand_in", b"stand_in"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "stand_in", b"stand_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

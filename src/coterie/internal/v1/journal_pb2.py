@@ -23,49 +23,48 @@ _sym_db = _symbol_database.Default()
 
 
 from coterie.internal.v1 import changes_pb2 as coterie_dot_internal_dot_v1_dot_changes__pb2
+from coterie.internal.v1 import tasks_pb2 as coterie_dot_internal_dot_v1_dot_tasks__pb2
 from coterie.v1 import proposals_pb2 as coterie_dot_v1_dot_proposals__pb2
 from coterie.v1 import runs_pb2 as coterie_dot_v1_dot_runs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!coterie/internal/v1/journal.proto\x12\x13\x63oterie.internal.v1\x1a!coterie/internal/v1/changes.proto\x1a\x1a\x63oterie/v1/proposals.proto\x1a\x15\x63oterie/v1/runs.proto\"j\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x14.coterie.v1.ToolCallH\x00\x12\x10\n\x06opaque\x18\x03 \x01(\x0cH\x00\x12\x12\n\ncall_extra\x18\x04 \x01(\x0c\x42\x06\n\x04kind\"\xda\x01\n\x05Reply\x12(\n\x05parts\x18\x01 \x03(\x0b\x32\x19.coterie.internal.v1.Part\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\'\n\x04stop\x18\x04 \x01(\x0e\x32\x19.coterie.internal.v1.Stop\x12\x13\n\x0bstop_detail\x18\x05 \x01(\t\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\t\x12\x15\n\rpersonal_data\x18\x08 \x01(\x08\"\xa4\x01\n\x07Message\x12\x0e\n\x04user\x18\x01 \x01(\tH\x00\x12+\n\x05reply\x18\x02 \x01(\x0b\x32\x1a.coterie.internal.v1.ReplyH\x00\x12(\n\x06result\x18\x03 \x01(\x0b\x32\x16.coterie.v1.ToolResultH\x00\x12*\n\x06images\x18\x04 \x03(\x0b\x32\x1a.coterie.internal.v1.ImageB\x06\n\x04kind\")\n\x05Image\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x99\x01\n\x08\x41\x63\x63\x65pted\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\x12\r\n\x05\x63hain\x18\x02 \x03(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x11\n\tallowance\x18\x04 \x01(\x03\x12\x10\n\x08\x61ttached\x18\x05 \x01(\t\x12*\n\x06images\x18\x06 \x03(\x0b\x32\x1a.coterie.internal.v1.Image\"\t\n\x07Started\"@\n\tDelegated\x12 \n\x05\x63hild\x18\x01 \x01(\x0b\x32\x11.coterie.v1.Child\x12\x11\n\tallowance\x18\x02 \x01(\x03\"@\n\x05\x41sked\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12&\n\x08proposal\x18\x02 \x01(\x0b\x32\x14.coterie.v1.Proposal\"\x1b\n\x08\x41pproved\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"\xd7\x01\n\x08ToolDone\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x16.coterie.v1.ToolResult\x12&\n\x0b\x63hild_usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12-\n\x0f\x63hild_proposals\x18\x03 \x03(\x0b\x32\x14.coterie.v1.Proposal\x12\x35\n\x08proposal\x18\x04 \x01(\x0b\x32#.coterie.internal.v1.StoredProposal\x12\x15\n\rpersonal_data\x18\x05 \x01(\x08\"\x87\x01\n\nCheckpoint\x12.\n\x08messages\x18\x01 \x03(\x0b\x32\x1c.coterie.internal.v1.Message\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x10\n\x08input_at\x18\x03 \x01(\x05\x12\x15\n\rpersonal_data\x18\x04 \x01(\x08\"e\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x0f\n\x07warning\x18\x03 \x01(\x08\x12\x11\n\x04held\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x07\n\x05_held\"g\n\x08Stopping\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x13\n\x0bover_budget\x18\x03 \x01(\x08\x12\x10\n\x08too_long\x18\x04 \x01(\x08\"\x81\x01\n\x05\x45nded\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0f\n\x07partial\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\t\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.coterie.v1.Usage\"\xe8\x04\n\x05\x45ntry\x12\x0b\n\x03seq\x18\x01 \x01(\x03\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04time\x18\x03 \x01(\x03\x12\x0f\n\x07\x65lapsed\x18\x04 \x01(\x01\x12\x31\n\x08\x61\x63\x63\x65pted\x18\x05 \x01(\x0b\x32\x1d.coterie.internal.v1.AcceptedH\x00\x12/\n\x07started\x18\x06 \x01(\x0b\x32\x1c.coterie.internal.v1.StartedH\x00\x12+\n\x05reply\x18\x07 \x01(\x0b\x32\x1a.coterie.internal.v1.ReplyH\x00\x12\x33\n\tdelegated\x18\x08 \x01(\x0b\x32\x1e.coterie.internal.v1.DelegatedH\x00\x12\x32\n\ttool_done\x18\t \x01(\x0b\x32\x1d.coterie.internal.v1.ToolDoneH\x00\x12\x35\n\ncheckpoint\x18\n \x01(\x0b\x32\x1f.coterie.internal.v1.CheckpointH\x00\x12-\n\x06notice\x18\x0b \x01(\x0b\x32\x1b.coterie.internal.v1.NoticeH\x00\x12\x31\n\x08stopping\x18\x0c \x01(\x0b\x32\x1d.coterie.internal.v1.StoppingH\x00\x12+\n\x05\x65nded\x18\r \x01(\x0b\x32\x1a.coterie.internal.v1.EndedH\x00\x12+\n\x05\x61sked\x18\x0e \x01(\x0b\x32\x1a.coterie.internal.v1.AskedH\x00\x12\x31\n\x08\x61pproved\x18\x0f \x01(\x0b\x32\x1d.coterie.internal.v1.ApprovedH\x00\x42\x06\n\x04kind\"\\\n\rSessionHeader\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Session\x12\x0f\n\x07user_id\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\t*p\n\x04Stop\x12\x14\n\x10STOP_UNSPECIFIED\x10\x00\x12\r\n\tSTOP_DONE\x10\x01\x12\x0f\n\x0bSTOP_LENGTH\x10\x02\x12\x0e\n\nSTOP_PAUSE\x10\x03\x12\x10\n\x0cSTOP_REFUSAL\x10\x04\x12\x10\n\x0cSTOP_UNKNOWN\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!coterie/internal/v1/journal.proto\x12\x13\x63oterie.internal.v1\x1a!coterie/internal/v1/changes.proto\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x1a\x63oterie/v1/proposals.proto\x1a\x15\x63oterie/v1/runs.proto\"j\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x14.coterie.v1.ToolCallH\x00\x12\x10\n\x06opaque\x18\x03 \x01(\x0cH\x00\x12\x12\n\ncall_extra\x18\x04 \x01(\x0c\x42\x06\n\x04kind\"\xda\x01\n\x05Reply\x12(\n\x05parts\x18\x01 \x03(\x0b\x32\x19.coterie.internal.v1.Part\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\'\n\x04stop\x18\x04 \x01(\x0e\x32\x19.coterie.internal.v1.Stop\x12\x13\n\x0bstop_detail\x18\x05 \x01(\t\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\t\x12\x15\n\rpersonal_data\x18\x08 \x01(\x08\"\xa4\x01\n\x07Message\x12\x0e\n\x04user\x18\x01 \x01(\tH\x00\x12+\n\x05reply\x18\x02 \x01(\x0b\x32\x1a.coterie.internal.v1.ReplyH\x00\x12(\n\x06result\x18\x03 \x01(\x0b\x32\x16.coterie.v1.ToolResultH\x00\x12*\n\x06images\x18\x04 \x03(\x0b\x32\x1a.coterie.internal.v1.ImageB\x06\n\x04kind\"\xfe\x01\n\x08\x41\x63\x63\x65pted\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\x12\r\n\x05\x63hain\x18\x02 \x03(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x11\n\tallowance\x18\x04 \x01(\x03\x12/\n\x08\x61ttached\x18\x05 \x01(\x0b\x32\x1d.coterie.internal.v1.Attached\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\x05\x12(\n\x05wakes\x18\x07 \x01(\x0b\x32\x19.coterie.internal.v1.Task\x12-\n\x07seating\x18\x08 \x01(\x0b\x32\x1c.coterie.internal.v1.Seating\"\t\n\x07Started\"@\n\tDelegated\x12 \n\x05\x63hild\x18\x01 \x01(\x0b\x32\x11.coterie.v1.Child\x12\x11\n\tallowance\x18\x02 \x01(\x03\"@\n\x05\x41sked\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12&\n\x08proposal\x18\x02 \x01(\x0b\x32\x14.coterie.v1.Proposal\"\x1b\n\x08\x41pproved\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"\x82\x02\n\x08ToolDone\x12&\n\x06result\x18\x01 \x01(\x0b\x32\x16.coterie.v1.ToolResult\x12&\n\x0b\x63hild_usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12-\n\x0f\x63hild_proposals\x18\x03 \x03(\x0b\x32\x14.coterie.v1.Proposal\x12\x35\n\x08proposal\x18\x04 \x01(\x0b\x32#.coterie.internal.v1.StoredProposal\x12\x15\n\rpersonal_data\x18\x05 \x01(\x08\x12)\n\x05marks\x18\x06 \x01(\x0b\x32\x1a.coterie.internal.v1.Marks\"\x87\x01\n\nCheckpoint\x12.\n\x08messages\x18\x01 \x03(\x0b\x32\x1c.coterie.internal.v1.Message\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x10\n\x08input_at\x18\x03 \x01(\x05\x12\x15\n\rpersonal_data\x18\x04 \x01(\x08\"e\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x0f\n\x07warning\x18\x03 \x01(\x08\x12\x11\n\x04held\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x07\n\x05_held\"y\n\x08Stopping\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x13\n\x0bover_budget\x18\x03 \x01(\x08\x12\x10\n\x08too_long\x18\x04 \x01(\x08\x12\x10\n\x08recalled\x18\x05 \x01(\x08\"\x81\x01\n\x05\x45nded\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0f\n\x07partial\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\t\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.coterie.v1.Usage\"\xe8\x04\n\x05\x45ntry\x12\x0b\n\x03seq\x18\x01 \x01(\x03\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04time\x18\x03 \x01(\x03\x12\x0f\n\x07\x65lapsed\x18\x04 \x01(\x01\x12\x31\n\x08\x61\x63\x63\x65pted\x18\x05 \x01(\x0b\x32\x1d.coterie.internal.v1.AcceptedH\x00\x12/\n\x07started\x18\x06 \x01(\x0b\x32\x1c.coterie.internal.v1.StartedH\x00\x12+\n\x05reply\x18\x07 \x01(\x0b\x32\x1a.coterie.internal.v1.ReplyH\x00\x12\x33\n\tdelegated\x18\x08 \x01(\x0b\x32\x1e.coterie.internal.v1.DelegatedH\x00\x12\x32\n\ttool_done\x18\t \x01(\x0b\x32\x1d.coterie.internal.v1.ToolDoneH\x00\x12\x35\n\ncheckpoint\x18\n \x01(\x0b\x32\x1f.coterie.internal.v1.CheckpointH\x00\x12-\n\x06notice\x18\x0b \x01(\x0b\x32\x1b.coterie.internal.v1.NoticeH\x00\x12\x31\n\x08stopping\x18\x0c \x01(\x0b\x32\x1d.coterie.internal.v1.StoppingH\x00\x12+\n\x05\x65nded\x18\r \x01(\x0b\x32\x1a.coterie.internal.v1.EndedH\x00\x12+\n\x05\x61sked\x18\x0e \x01(\x0b\x32\x1a.coterie.internal.v1.AskedH\x00\x12\x31\n\x08\x61pproved\x18\x0f \x01(\x0b\x32\x1d.coterie.internal.v1.ApprovedH\x00\x42\x06\n\x04kind\"\\\n\rSessionHeader\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Session\x12\x0f\n\x07user_id\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\t*p\n\x04Stop\x12\x14\n\x10STOP_UNSPECIFIED\x10\x00\x12\r\n\tSTOP_DONE\x10\x01\x12\x0f\n\x0bSTOP_LENGTH\x10\x02\x12\x0e\n\nSTOP_PAUSE\x10\x03\x12\x10\n\x0cSTOP_REFUSAL\x10\x04\x12\x10\n\x0cSTOP_UNKNOWN\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.internal.v1.journal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STOP']._serialized_start=2420
-  _globals['_STOP']._serialized_end=2532
-  _globals['_PART']._serialized_start=144
-  _globals['_PART']._serialized_end=250
-  _globals['_REPLY']._serialized_start=253
-  _globals['_REPLY']._serialized_end=471
-  _globals['_MESSAGE']._serialized_start=474
-  _globals['_MESSAGE']._serialized_end=638
-  _globals['_IMAGE']._serialized_start=640
-  _globals['_IMAGE']._serialized_end=681
-  _globals['_ACCEPTED']._serialized_start=684
-  _globals['_ACCEPTED']._serialized_end=837
-  _globals['_STARTED']._serialized_start=839
-  _globals['_STARTED']._serialized_end=848
-  _globals['_DELEGATED']._serialized_start=850
-  _globals['_DELEGATED']._serialized_end=914
-  _globals['_ASKED']._serialized_start=916
-  _globals['_ASKED']._serialized_end=980
-  _globals['_APPROVED']._serialized_start=982
-  _globals['_APPROVED']._serialized_end=1009
-  _globals['_TOOLDONE']._serialized_start=1012
-  _globals['_TOOLDONE']._serialized_end=1227
-  _globals['_CHECKPOINT']._serialized_start=1230
-  _globals['_CHECKPOINT']._serialized_end=1365
-  _globals['_NOTICE']._serialized_start=1367
-  _globals['_NOTICE']._serialized_end=1468
-  _globals['_STOPPING']._serialized_start=1470
-  _globals['_STOPPING']._serialized_end=1573
-  _globals['_ENDED']._serialized_start=1576
-  _globals['_ENDED']._serialized_end=1705
-  _globals['_ENTRY']._serialized_start=1708
-  _globals['_ENTRY']._serialized_end=2324
-  _globals['_SESSIONHEADER']._serialized_start=2326
-  _globals['_SESSIONHEADER']._serialized_end=2418
+  _globals['_STOP']._serialized_start=2572
+  _globals['_STOP']._serialized_end=2684
+  _globals['_PART']._serialized_start=177
+  _globals['_PART']._serialized_end=283
+  _globals['_REPLY']._serialized_start=286
+  _globals['_REPLY']._serialized_end=504
+  _globals['_MESSAGE']._serialized_start=507
+  _globals['_MESSAGE']._serialized_end=671
+  _globals['_ACCEPTED']._serialized_start=674
+  _globals['_ACCEPTED']._serialized_end=928
+  _globals['_STARTED']._serialized_start=930
+  _globals['_STARTED']._serialized_end=939
+  _globals['_DELEGATED']._serialized_start=941
+  _globals['_DELEGATED']._serialized_end=1005
+  _globals['_ASKED']._serialized_start=1007
+  _globals['_ASKED']._serialized_end=1071
+  _globals['_APPROVED']._serialized_start=1073
+  _globals['_APPROVED']._serialized_end=1100
+  _globals['_TOOLDONE']._serialized_start=1103
+  _globals['_TOOLDONE']._serialized_end=1361
+  _globals['_CHECKPOINT']._serialized_start=1364
+  _globals['_CHECKPOINT']._serialized_end=1499
+  _globals['_NOTICE']._serialized_start=1501
+  _globals['_NOTICE']._serialized_end=1602
+  _globals['_STOPPING']._serialized_start=1604
+  _globals['_STOPPING']._serialized_end=1725
+  _globals['_ENDED']._serialized_start=1728
+  _globals['_ENDED']._serialized_end=1857
+  _globals['_ENTRY']._serialized_start=1860
+  _globals['_ENTRY']._serialized_end=2476
+  _globals['_SESSIONHEADER']._serialized_start=2478
+  _globals['_SESSIONHEADER']._serialized_end=2570
 # @@protoc_insertion_point(module_scope)

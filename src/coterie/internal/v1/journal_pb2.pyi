@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from coterie.internal.v1 import changes_pb2 as _changes_pb2
+from coterie.internal.v1 import tasks_pb2 as _tasks_pb2
 from coterie.v1 import proposals_pb2 as _proposals_pb2
 from coterie.v1 import runs_pb2 as _runs_pb2
 from google.protobuf import descriptor as _descriptor
@@ -152,7 +153,7 @@ class Message(_message.Message):
     @_builtins.property
     def result(self) -> _runs_pb2.ToolResult: ...
     @_builtins.property
-    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_tasks_pb2.Image]:
         """With a user's message."""
 
     def __init__(
@@ -161,7 +162,7 @@ class Message(_message.Message):
         user: _builtins.str = ...,
         reply: Global___Reply | None = ...,
         result: _runs_pb2.ToolResult | None = ...,
-        images: _abc.Iterable[Global___Image] | None = ...,
+        images: _abc.Iterable[_tasks_pb2.Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reply", b"reply", "result", b"result", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -174,28 +175,6 @@ class Message(_message.Message):
 Global___Message: _TypeAlias = Message  # noqa: Y015
 
 @_typing.final
-class Image(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    media_type: _builtins.str
-    data: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        media_type: _builtins.str = ...,
-        data: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Image: _TypeAlias = Image  # noqa: Y015
-
-@_typing.final
 class Accepted(_message.Message):
     """A run is accepted."""
 
@@ -206,13 +185,15 @@ class Accepted(_message.Message):
     USER_ID_FIELD_NUMBER: _builtins.int
     ALLOWANCE_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
-    IMAGES_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    WAKES_FIELD_NUMBER: _builtins.int
+    SEATING_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The person whom it works for, or who sponsors it."""
     allowance: _builtins.int
     """The tokens that it may use, with all that it delegates."""
-    attached: _builtins.str
-    """What the model is shown after the input: the attached text, fenced, and the images."""
+    timeout_seconds: _builtins.int
+    """As in Task."""
     @_builtins.property
     def run(self) -> _runs_pb2.Run: ...
     @_builtins.property
@@ -220,7 +201,11 @@ class Accepted(_message.Message):
         """The names of the agents that delegated down to this run, the first one first."""
 
     @_builtins.property
-    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]: ...
+    def attached(self) -> _tasks_pb2.Attached: ...
+    @_builtins.property
+    def wakes(self) -> _tasks_pb2.Task: ...
+    @_builtins.property
+    def seating(self) -> _tasks_pb2.Seating: ...
     def __init__(
         self,
         *,
@@ -228,12 +213,14 @@ class Accepted(_message.Message):
         chain: _abc.Iterable[_builtins.str] | None = ...,
         user_id: _builtins.str = ...,
         allowance: _builtins.int = ...,
-        attached: _builtins.str = ...,
-        images: _abc.Iterable[Global___Image] | None = ...,
+        attached: _tasks_pb2.Attached | None = ...,
+        timeout_seconds: _builtins.int = ...,
+        wakes: _tasks_pb2.Task | None = ...,
+        seating: _tasks_pb2.Seating | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "run", b"run", "seating", b"seating", "wakes", b"wakes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "attached", b"attached", "chain", b"chain", "images", b"images", "run", b"run", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "attached", b"attached", "chain", b"chain", "run", b"run", "seating", b"seating", "timeout_seconds", b"timeout_seconds", "user_id", b"user_id", "wakes", b"wakes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -337,6 +324,7 @@ class ToolDone(_message.Message):
     CHILD_PROPOSALS_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     PERSONAL_DATA_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
     personal_data: _builtins.bool
     @_builtins.property
     def result(self) -> _runs_pb2.ToolResult: ...
@@ -350,6 +338,8 @@ class ToolDone(_message.Message):
     def proposal(self) -> _changes_pb2.StoredProposal:
         """What the call itself staged or changed."""
 
+    @_builtins.property
+    def marks(self) -> _tasks_pb2.Marks: ...
     def __init__(
         self,
         *,
@@ -358,10 +348,11 @@ class ToolDone(_message.Message):
         child_proposals: _abc.Iterable[_proposals_pb2.Proposal] | None = ...,
         proposal: _changes_pb2.StoredProposal | None = ...,
         personal_data: _builtins.bool = ...,
+        marks: _tasks_pb2.Marks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["child_usage", b"child_usage", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["child_usage", b"child_usage", "marks", b"marks", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_proposals", b"child_proposals", "child_usage", b"child_usage", "personal_data", b"personal_data", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_proposals", b"child_proposals", "child_usage", b"child_usage", "marks", b"marks", "personal_data", b"personal_data", "proposal", b"proposal", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,11 +438,14 @@ class Stopping(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     OVER_BUDGET_FIELD_NUMBER: _builtins.int
     TOO_LONG_FIELD_NUMBER: _builtins.int
+    RECALLED_FIELD_NUMBER: _builtins.int
     status: _runs_pb2.RunStatus.ValueType
     error: _builtins.str
     over_budget: _builtins.bool
     too_long: _builtins.bool
     """Its input fits no model, so it is left out of the conversation."""
+    recalled: _builtins.bool
+    """Its parent stopped it, and so is not woken."""
     def __init__(
         self,
         *,
@@ -459,10 +453,11 @@ class Stopping(_message.Message):
         error: _builtins.str = ...,
         over_budget: _builtins.bool = ...,
         too_long: _builtins.bool = ...,
+        recalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "over_budget", b"over_budget", "status", b"status", "too_long", b"too_long"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "over_budget", b"over_budget", "recalled", b"recalled", "status", b"status", "too_long", b"too_long"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

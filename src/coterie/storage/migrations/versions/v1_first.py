@@ -79,6 +79,15 @@ def upgrade() -> None:
         sa.Index("audit_by_actor", "actor", "created_at"),
         sa.Index("audit_by_agent", "agent", "created_at"),
     )
+    _listed(
+        "meetings",
+        ("user_id",),
+        ("shared", "active"),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("version", "tended_at")),
+        sa.Index("meetings_by_user", "user_id", "created_at"),
+        sa.Index("meetings_shared", "shared", "created_at"),
+        sa.Index("meetings_active", "active"),
+    )
     counts = ("calls", "input_tokens", "output_tokens", "unpriced_calls")
     op.create_table(
         "spend",

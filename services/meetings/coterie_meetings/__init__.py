@@ -1,0 +1,1 @@
+"""The meetings service: several agents in one conversation, under a facilitator."""
