@@ -30,6 +30,10 @@ EVERYTHING = "*"
 M = TypeVar("M", bound=Message)
 
 
+def expired(token: Token) -> bool:
+    return 0 < token.expires_at.seconds <= time.time()
+
+
 class Table(dict[str, M], Generic[M]):
     """The records under one prefix, by name. Readers must not change them."""
 
@@ -105,6 +109,8 @@ class Directory:
     def authenticate(self, token: str) -> User:
         self.require_fresh()
         record = self.tokens.get(hashed(token))
+        if record and expired(record):
+            raise CoterieError(Code.UNAUTHENTICATED, "this token has expired; run `coterie login`")
         user = self.users_by_id.get(record.user_id) if record else None
         if user and user.deactivated:
             raise CoterieError(Code.UNAUTHENTICATED, "this account is deactivated; an admin can bring it back")

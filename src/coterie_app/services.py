@@ -17,7 +17,7 @@ from coterie.bus.interface import Bus
 from coterie.bus.memory import MemoryBus
 from coterie.bus.relay import RelayService
 from coterie.errors import Code, CoterieError, unavailable
-from coterie.internal.v1 import delegation_pb2, registry_pb2, relay_pb2
+from coterie.internal.v1 import accounts_pb2, delegation_pb2, registry_pb2, relay_pb2
 from coterie.internal.v1.hosts_pb2 import DrainRequest
 from coterie.private_files import write_private
 from coterie.rpc.routing import HostRouter
@@ -40,7 +40,7 @@ from coterie.v1 import (
 )
 from coterie_app.launcher import RayLauncher
 from coterie_app.process import Process, prepare_process, settle_memory
-from coterie_app.settings import Settings, host_port
+from coterie_app.settings import ADDRESS_FILE, Settings, host_port
 from coterie_delegation.service import DelegationService
 from coterie_gateway.app import make_app
 from coterie_gateway.health import Health
@@ -51,9 +51,12 @@ from coterie_registry.agents import AgentService, DirectoryService
 from coterie_registry.budgets import BudgetService
 from coterie_registry.follow_ups import FollowUps
 from coterie_registry.hub import Hub
+from coterie_registry.oidc import SsoSettings
 from coterie_registry.organization import OrganizationService
-from coterie_registry.people import PeopleService, new_token
+from coterie_registry.people import new_token, sweep_tokens
+from coterie_registry.people_service import PeopleService
 from coterie_registry.providers import ProviderService
+from coterie_registry.recovery import RecoveryService
 from coterie_runner.front import RunnerFront, scale
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
@@ -143,6 +146,7 @@ class Wiring(Process):
         return token
 
     async def _add_registry(self) -> None:
+        sso = SsoSettings.read(os.environ)
         hub = Hub(self._store, self.directory)
         self.tasks.spawn(hub.run())
         await self.directory.loaded.wait()
@@ -156,7 +160,11 @@ class Wiring(Process):
         self.server.add(_service(budgets_pb2), BudgetService(hub, Spend(self.database)))
         self.server.add(_service(agents_pb2), agents)
         self.server.add(_service(providers_pb2), providers)
-        self.server.add(_service(people_pb2), PeopleService(hub))
+        self.server.add(_service(people_pb2), PeopleService(hub, self.keys, self.audit, sso))
+        self.server.add(_service(accounts_pb2), RecoveryService(hub))
+        self.tasks.spawn(sweep_tokens(hub))
+        if self.settings.data:
+            write_private(Path(self.settings.data) / ADDRESS_FILE, self.settings.address("registry"))
         self.server.add(_service(organization_pb2), OrganizationService(hub, self.blobs, self.workspace.rows))
         self.server.add(_service(registry_pb2), DirectoryService(hub, agents))
 

@@ -8,6 +8,8 @@ from coterie.tls import TlsFiles
 
 SERVICES = ("registry", "runner", "delegation", "workspace", "gateway")
 LOOPBACK = "127.0.0.1"
+# In the data folder: where `coterie recover` finds the registry of `coterie up`.
+ADDRESS_FILE = "registry.address"
 
 
 def is_loopback(address: str) -> bool:

@@ -26,9 +26,10 @@ _BY_SERVICE = {
     "MemoryService": {Rule.AGENT: "ListMemories PutMemory DeleteMemory"},
     "OrganizationService": {Rule.PERSON: "Apply Export"},
     "PeopleService": {
-        Rule.OPEN: "RedeemInvite",
-        Rule.PERSON: "GetCurrentUser ListUsers CreateToken ListTokens RevokeToken",
-        Rule.ADMIN: "InviteUser",
+        Rule.OPEN: "RedeemInvite SignIn StartSso FinishSso",
+        Rule.PERSON: "GetCurrentUser ListUsers CreateToken ListTokens RevokeToken "
+        "GetSignInMethods SetPassword SignOut StartSsoLink",
+        Rule.ADMIN: "InviteUser SetUserRole DeactivateUser ReactivateUser",
     },
     "ProposalService": {
         Rule.PERSON: "ListProposals",

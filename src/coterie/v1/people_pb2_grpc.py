@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class PeopleServiceStub:
-    """People and their tokens. Served by the registry.
+    """People, how they sign in, and their tokens. Served by the registry.
     """
 
     def __init__(self, channel):
@@ -50,10 +50,60 @@ class PeopleServiceStub:
                 request_serializer=coterie_dot_v1_dot_people__pb2.InviteUserRequest.SerializeToString,
                 response_deserializer=coterie_dot_v1_dot_people__pb2.InviteUserResponse.FromString,
                 _registered_method=True)
+        self.SetUserRole = channel.unary_unary(
+                '/coterie.v1.PeopleService/SetUserRole',
+                request_serializer=coterie_dot_v1_dot_people__pb2.SetUserRoleRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.SetUserRoleResponse.FromString,
+                _registered_method=True)
+        self.DeactivateUser = channel.unary_unary(
+                '/coterie.v1.PeopleService/DeactivateUser',
+                request_serializer=coterie_dot_v1_dot_people__pb2.DeactivateUserRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.DeactivateUserResponse.FromString,
+                _registered_method=True)
+        self.ReactivateUser = channel.unary_unary(
+                '/coterie.v1.PeopleService/ReactivateUser',
+                request_serializer=coterie_dot_v1_dot_people__pb2.ReactivateUserRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.ReactivateUserResponse.FromString,
+                _registered_method=True)
         self.RedeemInvite = channel.unary_unary(
                 '/coterie.v1.PeopleService/RedeemInvite',
                 request_serializer=coterie_dot_v1_dot_people__pb2.RedeemInviteRequest.SerializeToString,
                 response_deserializer=coterie_dot_v1_dot_people__pb2.RedeemInviteResponse.FromString,
+                _registered_method=True)
+        self.SignIn = channel.unary_unary(
+                '/coterie.v1.PeopleService/SignIn',
+                request_serializer=coterie_dot_v1_dot_people__pb2.SignInRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.SignInResponse.FromString,
+                _registered_method=True)
+        self.SignOut = channel.unary_unary(
+                '/coterie.v1.PeopleService/SignOut',
+                request_serializer=coterie_dot_v1_dot_people__pb2.SignOutRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.SignOutResponse.FromString,
+                _registered_method=True)
+        self.GetSignInMethods = channel.unary_unary(
+                '/coterie.v1.PeopleService/GetSignInMethods',
+                request_serializer=coterie_dot_v1_dot_people__pb2.GetSignInMethodsRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.GetSignInMethodsResponse.FromString,
+                _registered_method=True)
+        self.SetPassword = channel.unary_unary(
+                '/coterie.v1.PeopleService/SetPassword',
+                request_serializer=coterie_dot_v1_dot_people__pb2.SetPasswordRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.SetPasswordResponse.FromString,
+                _registered_method=True)
+        self.StartSso = channel.unary_unary(
+                '/coterie.v1.PeopleService/StartSso',
+                request_serializer=coterie_dot_v1_dot_people__pb2.StartSsoRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.StartSsoResponse.FromString,
+                _registered_method=True)
+        self.StartSsoLink = channel.unary_unary(
+                '/coterie.v1.PeopleService/StartSsoLink',
+                request_serializer=coterie_dot_v1_dot_people__pb2.StartSsoLinkRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.StartSsoLinkResponse.FromString,
+                _registered_method=True)
+        self.FinishSso = channel.unary_unary(
+                '/coterie.v1.PeopleService/FinishSso',
+                request_serializer=coterie_dot_v1_dot_people__pb2.FinishSsoRequest.SerializeToString,
+                response_deserializer=coterie_dot_v1_dot_people__pb2.FinishSsoResponse.FromString,
                 _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/coterie.v1.PeopleService/CreateToken',
@@ -73,7 +123,7 @@ class PeopleServiceStub:
 
 
 class PeopleServiceServicer:
-    """People and their tokens. Served by the registry.
+    """People, how they sign in, and their tokens. Served by the registry.
     """
 
     def GetCurrentUser(self, request, context):
@@ -95,8 +145,78 @@ class PeopleServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetUserRole(self, request, context):
+        """For admins. This call and the next refuse to leave the organization without an admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeactivateUser(self, request, context):
+        """For admins. Ends the person's tokens and codes for good.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReactivateUser(self, request, context):
+        """For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RedeemInvite(self, request, context):
-        """The only call that takes no token: the code is the credential.
+        """Takes no token: an invite or a recovery code is the credential.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignIn(self, request, context):
+        """Takes no token. Every refusal reads the same, whatever its cause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignOut(self, request, context):
+        """Revokes the token that the call is made with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSignInMethods(self, request, context):
+        """The caller's own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPassword(self, request, context):
+        """Sets the caller's own password.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartSso(self, request, context):
+        """Takes no token. Begins single sign-on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartSsoLink(self, request, context):
+        """Begins a single sign-on that links the caller's account to whoever signs in at the provider.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishSso(self, request, context):
+        """Takes no token. Ends either kind of single sign-on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,10 +259,60 @@ def add_PeopleServiceServicer_to_server(servicer, server):
                     request_deserializer=coterie_dot_v1_dot_people__pb2.InviteUserRequest.FromString,
                     response_serializer=coterie_dot_v1_dot_people__pb2.InviteUserResponse.SerializeToString,
             ),
+            'SetUserRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetUserRole,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.SetUserRoleRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.SetUserRoleResponse.SerializeToString,
+            ),
+            'DeactivateUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeactivateUser,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.DeactivateUserRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.DeactivateUserResponse.SerializeToString,
+            ),
+            'ReactivateUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReactivateUser,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.ReactivateUserRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.ReactivateUserResponse.SerializeToString,
+            ),
             'RedeemInvite': grpc.unary_unary_rpc_method_handler(
                     servicer.RedeemInvite,
                     request_deserializer=coterie_dot_v1_dot_people__pb2.RedeemInviteRequest.FromString,
                     response_serializer=coterie_dot_v1_dot_people__pb2.RedeemInviteResponse.SerializeToString,
+            ),
+            'SignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignIn,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.SignInRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.SignInResponse.SerializeToString,
+            ),
+            'SignOut': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignOut,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.SignOutRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.SignOutResponse.SerializeToString,
+            ),
+            'GetSignInMethods': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSignInMethods,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.GetSignInMethodsRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.GetSignInMethodsResponse.SerializeToString,
+            ),
+            'SetPassword': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPassword,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.SetPasswordRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.SetPasswordResponse.SerializeToString,
+            ),
+            'StartSso': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartSso,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.StartSsoRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.StartSsoResponse.SerializeToString,
+            ),
+            'StartSsoLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartSsoLink,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.StartSsoLinkRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.StartSsoLinkResponse.SerializeToString,
+            ),
+            'FinishSso': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishSso,
+                    request_deserializer=coterie_dot_v1_dot_people__pb2.FinishSsoRequest.FromString,
+                    response_serializer=coterie_dot_v1_dot_people__pb2.FinishSsoResponse.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -168,7 +338,7 @@ def add_PeopleServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PeopleService:
-    """People and their tokens. Served by the registry.
+    """People, how they sign in, and their tokens. Served by the registry.
     """
 
     @staticmethod
@@ -253,6 +423,87 @@ class PeopleService:
             _registered_method=True)
 
     @staticmethod
+    def SetUserRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/SetUserRole',
+            coterie_dot_v1_dot_people__pb2.SetUserRoleRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.SetUserRoleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeactivateUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/DeactivateUser',
+            coterie_dot_v1_dot_people__pb2.DeactivateUserRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.DeactivateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReactivateUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/ReactivateUser',
+            coterie_dot_v1_dot_people__pb2.ReactivateUserRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.ReactivateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RedeemInvite(request,
             target,
             options=(),
@@ -269,6 +520,195 @@ class PeopleService:
             '/coterie.v1.PeopleService/RedeemInvite',
             coterie_dot_v1_dot_people__pb2.RedeemInviteRequest.SerializeToString,
             coterie_dot_v1_dot_people__pb2.RedeemInviteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/SignIn',
+            coterie_dot_v1_dot_people__pb2.SignInRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.SignInResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignOut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/SignOut',
+            coterie_dot_v1_dot_people__pb2.SignOutRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.SignOutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSignInMethods(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/GetSignInMethods',
+            coterie_dot_v1_dot_people__pb2.GetSignInMethodsRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.GetSignInMethodsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPassword(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/SetPassword',
+            coterie_dot_v1_dot_people__pb2.SetPasswordRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.SetPasswordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartSso(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/StartSso',
+            coterie_dot_v1_dot_people__pb2.StartSsoRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.StartSsoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartSsoLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/StartSsoLink',
+            coterie_dot_v1_dot_people__pb2.StartSsoLinkRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.StartSsoLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FinishSso(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coterie.v1.PeopleService/FinishSso',
+            coterie_dot_v1_dot_people__pb2.FinishSsoRequest.SerializeToString,
+            coterie_dot_v1_dot_people__pb2.FinishSsoResponse.FromString,
             options,
             channel_credentials,
             insecure,

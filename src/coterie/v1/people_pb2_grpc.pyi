@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PeopleServiceStub:
-    """People and their tokens. Served by the registry."""
+    """People, how they sign in, and their tokens. Served by the registry."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,8 +37,28 @@ class PeopleServiceStub:
     ListUsers: _grpc.UnaryUnaryMultiCallable[_people_pb2.ListUsersRequest, _people_pb2.ListUsersResponse]
     InviteUser: _grpc.UnaryUnaryMultiCallable[_people_pb2.InviteUserRequest, _people_pb2.InviteUserResponse]
     """For admins. Adds the person if they are new, and ends any earlier invite of theirs."""
+    SetUserRole: _grpc.UnaryUnaryMultiCallable[_people_pb2.SetUserRoleRequest, _people_pb2.SetUserRoleResponse]
+    """For admins. This call and the next refuse to leave the organization without an admin."""
+    DeactivateUser: _grpc.UnaryUnaryMultiCallable[_people_pb2.DeactivateUserRequest, _people_pb2.DeactivateUserResponse]
+    """For admins. Ends the person's tokens and codes for good."""
+    ReactivateUser: _grpc.UnaryUnaryMultiCallable[_people_pb2.ReactivateUserRequest, _people_pb2.ReactivateUserResponse]
+    """For admins."""
     RedeemInvite: _grpc.UnaryUnaryMultiCallable[_people_pb2.RedeemInviteRequest, _people_pb2.RedeemInviteResponse]
-    """The only call that takes no token: the code is the credential."""
+    """Takes no token: an invite or a recovery code is the credential."""
+    SignIn: _grpc.UnaryUnaryMultiCallable[_people_pb2.SignInRequest, _people_pb2.SignInResponse]
+    """Takes no token. Every refusal reads the same, whatever its cause."""
+    SignOut: _grpc.UnaryUnaryMultiCallable[_people_pb2.SignOutRequest, _people_pb2.SignOutResponse]
+    """Revokes the token that the call is made with."""
+    GetSignInMethods: _grpc.UnaryUnaryMultiCallable[_people_pb2.GetSignInMethodsRequest, _people_pb2.GetSignInMethodsResponse]
+    """The caller's own."""
+    SetPassword: _grpc.UnaryUnaryMultiCallable[_people_pb2.SetPasswordRequest, _people_pb2.SetPasswordResponse]
+    """Sets the caller's own password."""
+    StartSso: _grpc.UnaryUnaryMultiCallable[_people_pb2.StartSsoRequest, _people_pb2.StartSsoResponse]
+    """Takes no token. Begins single sign-on."""
+    StartSsoLink: _grpc.UnaryUnaryMultiCallable[_people_pb2.StartSsoLinkRequest, _people_pb2.StartSsoLinkResponse]
+    """Begins a single sign-on that links the caller's account to whoever signs in at the provider."""
+    FinishSso: _grpc.UnaryUnaryMultiCallable[_people_pb2.FinishSsoRequest, _people_pb2.FinishSsoResponse]
+    """Takes no token. Ends either kind of single sign-on."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_people_pb2.CreateTokenRequest, _people_pb2.CreateTokenResponse]
     """Token calls act on the caller's own tokens."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_people_pb2.ListTokensRequest, _people_pb2.ListTokensResponse]
@@ -46,22 +66,42 @@ class PeopleServiceStub:
 
 @_typing.type_check_only
 class PeopleServiceAsyncStub(PeopleServiceStub):
-    """People and their tokens. Served by the registry."""
+    """People, how they sign in, and their tokens. Served by the registry."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCurrentUser: _aio.UnaryUnaryMultiCallable[_people_pb2.GetCurrentUserRequest, _people_pb2.GetCurrentUserResponse]  # type: ignore[assignment]
     ListUsers: _aio.UnaryUnaryMultiCallable[_people_pb2.ListUsersRequest, _people_pb2.ListUsersResponse]  # type: ignore[assignment]
     InviteUser: _aio.UnaryUnaryMultiCallable[_people_pb2.InviteUserRequest, _people_pb2.InviteUserResponse]  # type: ignore[assignment]
     """For admins. Adds the person if they are new, and ends any earlier invite of theirs."""
+    SetUserRole: _aio.UnaryUnaryMultiCallable[_people_pb2.SetUserRoleRequest, _people_pb2.SetUserRoleResponse]  # type: ignore[assignment]
+    """For admins. This call and the next refuse to leave the organization without an admin."""
+    DeactivateUser: _aio.UnaryUnaryMultiCallable[_people_pb2.DeactivateUserRequest, _people_pb2.DeactivateUserResponse]  # type: ignore[assignment]
+    """For admins. Ends the person's tokens and codes for good."""
+    ReactivateUser: _aio.UnaryUnaryMultiCallable[_people_pb2.ReactivateUserRequest, _people_pb2.ReactivateUserResponse]  # type: ignore[assignment]
+    """For admins."""
     RedeemInvite: _aio.UnaryUnaryMultiCallable[_people_pb2.RedeemInviteRequest, _people_pb2.RedeemInviteResponse]  # type: ignore[assignment]
-    """The only call that takes no token: the code is the credential."""
+    """Takes no token: an invite or a recovery code is the credential."""
+    SignIn: _aio.UnaryUnaryMultiCallable[_people_pb2.SignInRequest, _people_pb2.SignInResponse]  # type: ignore[assignment]
+    """Takes no token. Every refusal reads the same, whatever its cause."""
+    SignOut: _aio.UnaryUnaryMultiCallable[_people_pb2.SignOutRequest, _people_pb2.SignOutResponse]  # type: ignore[assignment]
+    """Revokes the token that the call is made with."""
+    GetSignInMethods: _aio.UnaryUnaryMultiCallable[_people_pb2.GetSignInMethodsRequest, _people_pb2.GetSignInMethodsResponse]  # type: ignore[assignment]
+    """The caller's own."""
+    SetPassword: _aio.UnaryUnaryMultiCallable[_people_pb2.SetPasswordRequest, _people_pb2.SetPasswordResponse]  # type: ignore[assignment]
+    """Sets the caller's own password."""
+    StartSso: _aio.UnaryUnaryMultiCallable[_people_pb2.StartSsoRequest, _people_pb2.StartSsoResponse]  # type: ignore[assignment]
+    """Takes no token. Begins single sign-on."""
+    StartSsoLink: _aio.UnaryUnaryMultiCallable[_people_pb2.StartSsoLinkRequest, _people_pb2.StartSsoLinkResponse]  # type: ignore[assignment]
+    """Begins a single sign-on that links the caller's account to whoever signs in at the provider."""
+    FinishSso: _aio.UnaryUnaryMultiCallable[_people_pb2.FinishSsoRequest, _people_pb2.FinishSsoResponse]  # type: ignore[assignment]
+    """Takes no token. Ends either kind of single sign-on."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_people_pb2.CreateTokenRequest, _people_pb2.CreateTokenResponse]  # type: ignore[assignment]
     """Token calls act on the caller's own tokens."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_people_pb2.ListTokensRequest, _people_pb2.ListTokensResponse]  # type: ignore[assignment]
     RevokeToken: _aio.UnaryUnaryMultiCallable[_people_pb2.RevokeTokenRequest, _people_pb2.RevokeTokenResponse]  # type: ignore[assignment]
 
 class PeopleServiceServicer(metaclass=_abc_1.ABCMeta):
-    """People and their tokens. Served by the registry."""
+    """People, how they sign in, and their tokens. Served by the registry."""
 
     @_abc_1.abstractmethod
     def GetCurrentUser(
@@ -86,12 +126,92 @@ class PeopleServiceServicer(metaclass=_abc_1.ABCMeta):
         """For admins. Adds the person if they are new, and ends any earlier invite of theirs."""
 
     @_abc_1.abstractmethod
+    def SetUserRole(
+        self,
+        request: _people_pb2.SetUserRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.SetUserRoleResponse, _abc.Awaitable[_people_pb2.SetUserRoleResponse]]:
+        """For admins. This call and the next refuse to leave the organization without an admin."""
+
+    @_abc_1.abstractmethod
+    def DeactivateUser(
+        self,
+        request: _people_pb2.DeactivateUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.DeactivateUserResponse, _abc.Awaitable[_people_pb2.DeactivateUserResponse]]:
+        """For admins. Ends the person's tokens and codes for good."""
+
+    @_abc_1.abstractmethod
+    def ReactivateUser(
+        self,
+        request: _people_pb2.ReactivateUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.ReactivateUserResponse, _abc.Awaitable[_people_pb2.ReactivateUserResponse]]:
+        """For admins."""
+
+    @_abc_1.abstractmethod
     def RedeemInvite(
         self,
         request: _people_pb2.RedeemInviteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_people_pb2.RedeemInviteResponse, _abc.Awaitable[_people_pb2.RedeemInviteResponse]]:
-        """The only call that takes no token: the code is the credential."""
+        """Takes no token: an invite or a recovery code is the credential."""
+
+    @_abc_1.abstractmethod
+    def SignIn(
+        self,
+        request: _people_pb2.SignInRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.SignInResponse, _abc.Awaitable[_people_pb2.SignInResponse]]:
+        """Takes no token. Every refusal reads the same, whatever its cause."""
+
+    @_abc_1.abstractmethod
+    def SignOut(
+        self,
+        request: _people_pb2.SignOutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.SignOutResponse, _abc.Awaitable[_people_pb2.SignOutResponse]]:
+        """Revokes the token that the call is made with."""
+
+    @_abc_1.abstractmethod
+    def GetSignInMethods(
+        self,
+        request: _people_pb2.GetSignInMethodsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.GetSignInMethodsResponse, _abc.Awaitable[_people_pb2.GetSignInMethodsResponse]]:
+        """The caller's own."""
+
+    @_abc_1.abstractmethod
+    def SetPassword(
+        self,
+        request: _people_pb2.SetPasswordRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.SetPasswordResponse, _abc.Awaitable[_people_pb2.SetPasswordResponse]]:
+        """Sets the caller's own password."""
+
+    @_abc_1.abstractmethod
+    def StartSso(
+        self,
+        request: _people_pb2.StartSsoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.StartSsoResponse, _abc.Awaitable[_people_pb2.StartSsoResponse]]:
+        """Takes no token. Begins single sign-on."""
+
+    @_abc_1.abstractmethod
+    def StartSsoLink(
+        self,
+        request: _people_pb2.StartSsoLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.StartSsoLinkResponse, _abc.Awaitable[_people_pb2.StartSsoLinkResponse]]:
+        """Begins a single sign-on that links the caller's account to whoever signs in at the provider."""
+
+    @_abc_1.abstractmethod
+    def FinishSso(
+        self,
+        request: _people_pb2.FinishSsoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_people_pb2.FinishSsoResponse, _abc.Awaitable[_people_pb2.FinishSsoResponse]]:
+        """Takes no token. Ends either kind of single sign-on."""
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -194,8 +194,38 @@ class PeopleService:
     def invite_user(self, request: people_pb2.InviteUserRequest) -> people_pb2.InviteUserResponse:
         return self._transport.unary("/coterie.v1.PeopleService/InviteUser", request, people_pb2.InviteUserResponse)
 
+    def set_user_role(self, request: people_pb2.SetUserRoleRequest) -> people_pb2.SetUserRoleResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/SetUserRole", request, people_pb2.SetUserRoleResponse)
+
+    def deactivate_user(self, request: people_pb2.DeactivateUserRequest) -> people_pb2.DeactivateUserResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/DeactivateUser", request, people_pb2.DeactivateUserResponse)
+
+    def reactivate_user(self, request: people_pb2.ReactivateUserRequest) -> people_pb2.ReactivateUserResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/ReactivateUser", request, people_pb2.ReactivateUserResponse)
+
     def redeem_invite(self, request: people_pb2.RedeemInviteRequest) -> people_pb2.RedeemInviteResponse:
         return self._transport.unary("/coterie.v1.PeopleService/RedeemInvite", request, people_pb2.RedeemInviteResponse)
+
+    def sign_in(self, request: people_pb2.SignInRequest) -> people_pb2.SignInResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/SignIn", request, people_pb2.SignInResponse)
+
+    def sign_out(self, request: people_pb2.SignOutRequest) -> people_pb2.SignOutResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/SignOut", request, people_pb2.SignOutResponse)
+
+    def get_sign_in_methods(self, request: people_pb2.GetSignInMethodsRequest) -> people_pb2.GetSignInMethodsResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/GetSignInMethods", request, people_pb2.GetSignInMethodsResponse)
+
+    def set_password(self, request: people_pb2.SetPasswordRequest) -> people_pb2.SetPasswordResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/SetPassword", request, people_pb2.SetPasswordResponse)
+
+    def start_sso(self, request: people_pb2.StartSsoRequest) -> people_pb2.StartSsoResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/StartSso", request, people_pb2.StartSsoResponse)
+
+    def start_sso_link(self, request: people_pb2.StartSsoLinkRequest) -> people_pb2.StartSsoLinkResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/StartSsoLink", request, people_pb2.StartSsoLinkResponse)
+
+    def finish_sso(self, request: people_pb2.FinishSsoRequest) -> people_pb2.FinishSsoResponse:
+        return self._transport.unary("/coterie.v1.PeopleService/FinishSso", request, people_pb2.FinishSsoResponse)
 
     def create_token(self, request: people_pb2.CreateTokenRequest) -> people_pb2.CreateTokenResponse:
         return self._transport.unary("/coterie.v1.PeopleService/CreateToken", request, people_pb2.CreateTokenResponse)
@@ -406,8 +436,38 @@ class AsyncPeopleService:
     async def invite_user(self, request: people_pb2.InviteUserRequest) -> people_pb2.InviteUserResponse:
         return await self._transport.unary("/coterie.v1.PeopleService/InviteUser", request, people_pb2.InviteUserResponse)
 
+    async def set_user_role(self, request: people_pb2.SetUserRoleRequest) -> people_pb2.SetUserRoleResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/SetUserRole", request, people_pb2.SetUserRoleResponse)
+
+    async def deactivate_user(self, request: people_pb2.DeactivateUserRequest) -> people_pb2.DeactivateUserResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/DeactivateUser", request, people_pb2.DeactivateUserResponse)
+
+    async def reactivate_user(self, request: people_pb2.ReactivateUserRequest) -> people_pb2.ReactivateUserResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/ReactivateUser", request, people_pb2.ReactivateUserResponse)
+
     async def redeem_invite(self, request: people_pb2.RedeemInviteRequest) -> people_pb2.RedeemInviteResponse:
         return await self._transport.unary("/coterie.v1.PeopleService/RedeemInvite", request, people_pb2.RedeemInviteResponse)
+
+    async def sign_in(self, request: people_pb2.SignInRequest) -> people_pb2.SignInResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/SignIn", request, people_pb2.SignInResponse)
+
+    async def sign_out(self, request: people_pb2.SignOutRequest) -> people_pb2.SignOutResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/SignOut", request, people_pb2.SignOutResponse)
+
+    async def get_sign_in_methods(self, request: people_pb2.GetSignInMethodsRequest) -> people_pb2.GetSignInMethodsResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/GetSignInMethods", request, people_pb2.GetSignInMethodsResponse)
+
+    async def set_password(self, request: people_pb2.SetPasswordRequest) -> people_pb2.SetPasswordResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/SetPassword", request, people_pb2.SetPasswordResponse)
+
+    async def start_sso(self, request: people_pb2.StartSsoRequest) -> people_pb2.StartSsoResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/StartSso", request, people_pb2.StartSsoResponse)
+
+    async def start_sso_link(self, request: people_pb2.StartSsoLinkRequest) -> people_pb2.StartSsoLinkResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/StartSsoLink", request, people_pb2.StartSsoLinkResponse)
+
+    async def finish_sso(self, request: people_pb2.FinishSsoRequest) -> people_pb2.FinishSsoResponse:
+        return await self._transport.unary("/coterie.v1.PeopleService/FinishSso", request, people_pb2.FinishSsoResponse)
 
     async def create_token(self, request: people_pb2.CreateTokenRequest) -> people_pb2.CreateTokenResponse:
         return await self._transport.unary("/coterie.v1.PeopleService/CreateToken", request, people_pb2.CreateTokenResponse)

@@ -12,6 +12,7 @@ from coterie.errors import CoterieError
 
 _MODULES = {
     "servers": ("up", "serve"),
+    "recovery": ("recover",),
     "hosts": ("status", "hosts"),
     "providers": ("provider",),
     "organization": ("apply", "diff", "export"),
@@ -22,7 +23,8 @@ _MODULES = {
     "memory": ("memory",),
     "budgets": ("budgets", "usage", "pause", "resume"),
     "access": ("can-i", "audit"),
-    "people": ("users", "login", "whoami", "tokens"),
+    "people": ("users", "whoami", "tokens"),
+    "sign_in": ("login", "logout", "password"),
 }
 _COMMANDS = {command: module for module, commands in _MODULES.items() for command in commands}
 

@@ -1,9 +1,8 @@
-"""`users`, `login`, `whoami` and `tokens`."""
+"""`users`, `whoami` and `tokens`."""
 
 import click
 
 from coterie.client import Client
-from coterie.client.login import Login, save_login
 from coterie.names import words
 from coterie.v1 import people_pb2 as pb
 from coterie_app.cli.output import json_option, note, pages, plain, show, show_table
@@ -13,7 +12,7 @@ _ROLES = {word: role for role, word in words(pb.PlatformRole.DESCRIPTOR).items()
 
 @click.group()
 def users() -> None:
-    """List and invite people."""
+    """List, invite and manage people."""
 
 
 @users.command("list")
@@ -21,7 +20,7 @@ def users() -> None:
 def list_users(as_json: bool) -> None:
     """List the people."""
     rows = (plain(user) for page in pages(Client().people.list_users, pb.ListUsersRequest()) for user in page.users)
-    show_table(as_json, rows, ("name", "role", "signed_in"), "")
+    show_table(as_json, rows, ("name", "role", "signed_in", "deactivated"), "")
 
 
 @users.command()
@@ -39,27 +38,36 @@ def invite(name: str, role: str | None, as_json: bool) -> None:
     show(as_json, plain(answer) | {"user": answer.user.name}, text)
 
 
-@click.command()
-@click.option("--invite", "code", metavar="CODE", help="Without it, a token is asked for.")
-@click.option("--url", help="The server, if not COTERIE_URL or the saved one.")
+@users.command("role")
+@click.argument("name")
+@click.argument("role", type=click.Choice(list(_ROLES), case_sensitive=False))
 @json_option
-def login(code: str | None, url: str | None, as_json: bool) -> None:
-    """Sign in, and save the login."""
-    if code:
-        client = Client(url, "")
-        answer = client.people.redeem_invite(pb.RedeemInviteRequest(code=code))
-        user, token = answer.user, answer.token
-    else:
-        client = Client(url, click.prompt("Token", hide_input=True, err=True))
-        user, token = client.people.get_current_user(pb.GetCurrentUserRequest()).user, client.login.token
-    text = f"Signed in as {user.name}."
-    try:
-        save_login(Login(client.login.url, token))
-    except OSError as error:
-        # The invite is used up, so the token must not be lost.
-        note(f"The login could not be saved: {error}")
-        text += f" Set COTERIE_TOKEN={token}"
-    show(as_json, {"user": user.name, "token": token, "url": client.login.url}, text)
+def set_role(name: str, role: str, as_json: bool) -> None:
+    """Change NAME's platform role."""
+    request = pb.SetUserRoleRequest(name=name, role=pb.PlatformRole.ValueType(_ROLES[role]))
+    user = Client().people.set_user_role(request).user
+    show(as_json, plain(user), f"The role of {user.name} is {role}.")
+
+
+@users.command()
+@click.argument("name")
+@json_option
+def deactivate(name: str, as_json: bool) -> None:
+    """Keep NAME out, and end their tokens for good. Their files and chats stay."""
+    user = Client().people.deactivate_user(pb.DeactivateUserRequest(name=name)).user
+    show(as_json, plain(user), f"Deactivated {user.name}.")
+
+
+@users.command()
+@click.argument("name")
+@json_option
+def reactivate(name: str, as_json: bool) -> None:
+    """Let NAME sign in again."""
+    answer = Client().people.reactivate_user(pb.ReactivateUserRequest(name=name))
+    user = answer.user
+    show(as_json, plain(user) | {"needs_recovery": answer.needs_recovery}, f"Reactivated {user.name}.")
+    if answer.needs_recovery:
+        note(f"They have no password or single sign-on. The operator can run `coterie recover {user.name}`.")
 
 
 @click.command()
@@ -78,11 +86,14 @@ def tokens() -> None:
 
 @tokens.command()
 @click.argument("label", default="")
+@click.option("--days", type=click.IntRange(1, 3650), help="[default: as long as the token that you use now]")
 @json_option
-def create(label: str, as_json: bool) -> None:
+def create(label: str, days: int | None, as_json: bool) -> None:
     """Make a token that acts as you. It is shown once."""
-    answer = Client().people.create_token(pb.CreateTokenRequest(label=label))
+    answer = Client().people.create_token(pb.CreateTokenRequest(label=label, lifetime_seconds=(days or 0) * 24 * 3600))
     show(as_json, plain(answer), answer.token)
+    if answer.HasField("expires_at") and not as_json:
+        note(f"It expires at {answer.expires_at.ToJsonString()}.")
 
 
 @tokens.command("list")
@@ -90,7 +101,7 @@ def create(label: str, as_json: bool) -> None:
 def list_tokens(as_json: bool) -> None:
     """List your tokens."""
     rows = (plain(t) for page in pages(Client().people.list_tokens, pb.ListTokensRequest()) for t in page.tokens)
-    show_table(as_json, rows, ("id", "label", "created_at"), "")
+    show_table(as_json, rows, ("id", "label", "created_at", "expires_at"), "")
 
 
 @tokens.command()

@@ -53,7 +53,7 @@ def _tls(prefix: str) -> TlsFiles:
     return TlsFiles(**files)
 
 
-def _settings(key_file: str, **given: Any) -> Settings:
+def read_settings(key_file: str, **given: Any) -> Settings:
     tls, http_tls = _tls("TLS"), _tls("HTTP_TLS")
     return Settings(
         key_file=os.path.abspath(key_file),
@@ -66,7 +66,7 @@ def _settings(key_file: str, **given: Any) -> Settings:
     )
 
 
-def _default_data() -> Path:
+def default_data() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "coterie"
 
 
@@ -80,10 +80,10 @@ def up(data: Path | None, port: int, key_file: str | None, database: str, bind: 
     """Run everything, in the foreground."""
     from coterie_app import startup
 
-    data = (data or _default_data()).expanduser().absolute()
+    data = (data or default_data()).expanduser().absolute()
     own = os.environ.get("COTERIE_ADVERTISE") or (LOOPBACK if bind in ("0.0.0.0", "::") else bind)
     startup.up(
-        _settings(
+        read_settings(
             key_file or str(data / "secret.key"),
             admin_token_file=str(data / "admin.token"),
             data=str(data),
@@ -116,4 +116,4 @@ def serve(service: str, port: int | None, key_file: str | None, admin_token_file
     ports = {"http_port": port or _HTTP_PORT} if service == "gateway" else {"grpc_port": port or _GRPC_PORT}
     addresses = {name: os.environ.get(f"COTERIE_{name.upper()}", "") for name in SERVICES}
     token_file = os.path.abspath(admin_token_file)
-    startup.serve(_settings(key_file, admin_token_file=token_file, addresses=addresses, **ports, **given), service)
+    startup.serve(read_settings(key_file, admin_token_file=token_file, addresses=addresses, **ports, **given), service)
