@@ -5,10 +5,11 @@ from itertools import pairwise
 
 from sqlalchemy import text
 
+from coterie.internal.v1.convening_pb2 import Minutes
 from coterie.internal.v1.journal_pb2 import Entry
 from coterie.v1 import runs_pb2 as pb
 from coterie_runner.state import calls_of, text_of
-from tests.chaos.load import CHILDREN, task_of
+from tests.chaos.load import CHILDREN, TURNS, task_of
 from tests.support.scripts import kinds, shown_text
 
 # The database itself notes each append under an old epoch, whatever the hosts believe.
@@ -34,14 +35,26 @@ class Checker:
         }
         self._journals = defaultdict(list)
         self._by_task = defaultdict(list)
+        self._woken = defaultdict(list)
+        self._turns = Counter(run.meeting for run in self.runs.values())
+        self._writes = Counter(
+            path.partition("done/")[2] for path in connection.scalars(text("SELECT path FROM versions"))
+        )
+        stored = map(Minutes.FromString, connection.scalars(text("SELECT data FROM meetings")))
+        self._meetings = {minutes.meeting.id: minutes.meeting for minutes in stored}
         for run in self.runs.values():
-            self._by_task[run.input].append(run)
+            (self._woken[run.woken_by] if run.woken_by else self._by_task[run.input]).append(run)
         self._check_sessions(connection)
         for run in self.runs.values():
             self._check_run(run)
         for job in jobs:
             self._check_job(job)
         self._check_model(requests, thaws)
+        replies = sum(len(self._of(run, "reply")) for run in self.runs.values())
+        counted = connection.scalar(text("SELECT sum(calls) FROM spend"))
+        self._require(
+            replies <= counted <= len(requests) + len(self.runs) / 10, "spend was lost or counted twice", counted
+        )
 
     def _require(self, holds, problem, example):
         if not holds:
@@ -67,6 +80,9 @@ class Checker:
         once = len(self._of(run, "accepted")) == len(self._of(run, "ended")) == 1
         self._require(once and run.status >= pb.RUN_STATUS_COMPLETED, "a run did not end once", run.id)
         self._require(run.status != pb.RUN_STATUS_FAILED, "a run failed", run.error)
+        if run.meeting or run.woken_by:
+            return
+        self._require(self._writes[run.input] <= 1, "a file was written twice", run.input)
         self._require(len(self._by_task[run.input]) == 1, "a task was run twice", run.input)
         parent = self.runs.get(run.parent)
         self._require(
@@ -75,7 +91,11 @@ class Checker:
         calls = Counter(call.id for reply in self._of(run, "reply") for call in calls_of(reply))
         results = Counter(done.result.call_id for done in self._of(run, "tool_done"))
         self._require(not results - calls, "a tool call has two results", run.id)
-        if run.status == pb.RUN_STATUS_COMPLETED:
+        if run.agent == "boss":
+            told = [self.runs[child].output in woken.input for child in run.children for woken in self._woken[child]]
+            self._require(told == [True], "a result did not wake its parent once, whole", run.id)
+        elif run.status == pb.RUN_STATUS_COMPLETED:
+            self._require(self._writes[run.input] == bool(run.parent), "a write was lost", run.input)
             self._require(results == calls, "a tool call has no result", run.id)
             parts = [
                 self.runs[child].output for child in sorted(run.children, key=lambda child: self.runs[child].input)
@@ -85,6 +105,12 @@ class Checker:
 
     def _check_job(self, job):
         self._require(not job.error, "a client was given up on", job.error)
+        if job.meeting:
+            stored = self._meetings[job.meeting.id]
+            self._require(job.meeting == stored, "a client was told another meeting", stored.id)
+            whole = len(stored.turns) == self._turns[stored.id] == TURNS and stored.summary == stored.turns[-1].text
+            self._require(whole, "a meeting lost or repeated a turn", stored.id)
+            return
         run = job.accepted and self.runs.get(job.accepted.id)
         self._require(run, "an accepted run is missing", job.task)
         if run and job.manner != "cancel":
@@ -105,6 +131,8 @@ class Checker:
         furthest = {}
         for request in sorted(requests, key=lambda request: request.time):
             task, messages = task_of(request), request.messages
+            if not task.startswith("job"):
+                continue
             since = max(index for index, message in enumerate(messages) if message.role == "user")
             earlier = [message.text for message in messages[since:] if message.role == "assistant"]
             stored = [text_of(reply) for run in self._by_task[task] for reply in self._of(run, "reply")]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.scripts import startup_company
+from tests.support.scripts import chairing, startup_company
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "startup"
 
@@ -39,3 +39,18 @@ def test_the_lead_reads_delegates_and_answers(admin, model):
     again = admin.json("run", "Lead ", "By when?", "--session", run["session"])
     assert (again["output"], again["session"]) == ("Friday.", run["session"])
     assert [m.text for m in model.requests[-1].messages if m.role == "user"] == [run["input"], "By when?"]
+
+
+def test_the_tour_in_the_docs(admin, model):
+    assert admin.cli("apply", EXAMPLE).err == ""
+    edges = [line for line in admin.cli("map").out.splitlines() if line.split()[0] in ("lead", "engineer", "marketer")]
+    assert "\n".join(edges) in (EXAMPLE.parents[1] / "docs" / "teams.md").read_text()
+    assert (
+        "lead -> marketer -> writer: reads its files, changes its files with approval" in admin.cli("reach", "lead").out
+    )
+
+    guests = ["engineer", "tester", "marketer"]
+    model.script = lambda request: chairing(guests)(request) if "meeting_end" in request.tools else "Not yet."
+    shown = admin.cli("meet", "--facilitator", "lead", "--with", ",".join(guests), "Do we launch on 3 March?").out
+    assert shown.startswith("lead to engineer, tester, marketer:\n  Over to you") and shown.count("  Not yet.") == 3
+    assert shown.endswith("Summary (lead ended it)\nWe agreed.\n\nDecisions\n- Ship\n\nAction items\n- Tag it\n")

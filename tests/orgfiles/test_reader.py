@@ -13,9 +13,9 @@ LEAD = {"agents/lead/AGENT.md": "Hello"}
 
 def test_the_example_reads_cleanly():
     folder = read_folder(Path(__file__).parents[2] / "examples/startup")
-    engineer, lead, marketer = folder.agents
+    engineer, lead, marketer, *_ = folder.agents
     assert lead.spec.delegates_to == [engineer.spec.name, marketer.spec.name]
-    assert (folder.org, folder.notes, folder.whole) == (None, [], True)
+    assert (sorted(folder.org.departments), folder.notes, folder.whole) == (["engineering", "marketing"], [], True)
     for agent in folder.agents:
         assert agent.spec.permissions.read_workspace
         assert any(f"`{file.path}`" in agent.spec.persona for file in agent.files)

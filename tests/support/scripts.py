@@ -40,7 +40,7 @@ def chairing(*rounds):
 
 def startup_company(request):
     """Plays the agents of examples/startup."""
-    if "delegate" not in request.tools:
+    if "meeting_start" not in request.tools:
         if not request.results:
             return calling("files_list")
         if len(request.results) == 1:

@@ -59,6 +59,7 @@ class OrganizationService:
         # An upload can take as long as its sender likes, so their rights are read again at its end.
         user = self._directory.authenticate(caller.token)
         present = await self._present(user, upload, revisions)
+        user = present.users[user.name]
         planner = Planner(user, present, upload.options.prune, ids.fresh)
         plan = await asyncio.to_thread(planner.plan, upload.org, upload.folders)
         report = plan.report
@@ -161,7 +162,9 @@ class OrganizationService:
         await self._blobs.put(plan.manifests)
         last = 0
         for batch in _swaps(self._writes(plan, present, author)):
-            revision = await self._hub.store.swap({key: revisions.get(key, 0) for key in batch}, batch)
+            # The author must still be who they were, or two admins could each demote the other.
+            expect = {key: revisions.get(key, 0) for key in (*batch, self._directory.users.key(author.name))}
+            revision = await self._hub.store.swap(expect, batch)
             if revision is None:
                 done = "a part was applied" if last else "nothing was changed"
                 raise CoterieError(Code.ABORTED, f"someone changed the organization meanwhile and {done}; apply again")
@@ -214,7 +217,7 @@ def _swaps(groups: Iterator[Writes]) -> Iterator[Writes]:
     size = 0
     for group in groups:
         added = sum(len(key) * 2 + len(value or b"") for key, value in group.items())
-        if len(batch) + len(group) > kv.MAX_OPERATIONS or size + added > kv.MAX_BYTES:
+        if len(batch) + len(group) >= kv.MAX_OPERATIONS or size + added > kv.MAX_BYTES:
             yield batch
             batch, size = {}, 0
         batch |= group

@@ -14,8 +14,8 @@ _START_SECONDS = 0.6
 
 
 class Patience:
-    def __init__(self) -> None:
-        self._seconds = _START_SECONDS
+    def __init__(self, seconds: float = _RECONNECT_SECONDS) -> None:
+        self._seconds = seconds
         self._failing_since: float | None = None
 
     def renew(self) -> None:
@@ -37,7 +37,7 @@ class Follower:
         if isinstance(self.request, StartRunRequest) and not self.request.request_id:
             self.request.request_id = ids.fresh()
         self.finished: Run | None = None
-        self.patience = Patience()
+        self.patience = Patience(_START_SECONDS)
 
     def take(self, update: Update) -> list[RunEvent]:
         if not update.events:  # A heartbeat.
