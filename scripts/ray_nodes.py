@@ -40,17 +40,15 @@ class RayCluster:
         def ready() -> bool:
             head, _, port = self.address.partition(":")
             socket.create_connection((head, int(port)), 1).close()
-            return any(_name(pid) == "raylet" for pid in node.pids())
+            return any(map(_is_listening_raylet, node.pids()))
 
         node = Process(command, log, env=self._environment, cwd=self._folder, ready=ready)
         return node
 
     def start(self) -> None:
-        self.head.start()
-        for worker in self.workers:
-            worker.launch()
-        for worker in self.workers:
-            worker.wait_until_ready()
+        # One at a time, as nodes that start together on one machine pick the same socket.
+        for node in (self.head, *self.workers):
+            node.start()
 
     def stop(self) -> None:
         for node in (*self.workers, self.head):
@@ -58,8 +56,9 @@ class RayCluster:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _name(pid: int) -> str:
+def _is_listening_raylet(pid: int) -> bool:
     try:
-        return psutil.Process(pid).name()
+        process = psutil.Process(pid)
+        return process.name() == "raylet" and any("raylet" in str(c.laddr) for c in process.net_connections("unix"))
     except psutil.Error:
-        return ""
+        return False

@@ -103,7 +103,7 @@ class RayLauncher:
             self._driver = _DriverProcess(self._settings)
             await asyncio.to_thread(driver.stop)
 
-    async def start(self, host_id: str, isolated: bool) -> Host:
+    async def start(self, host_id: str, isolated: bool, avoid: list[str]) -> Host:
         driver = self._driver
         try:
             await driver.ask("check", _CHECK_SECONDS if driver.has_answered and self._settings.ray else _START_SECONDS)
@@ -111,9 +111,15 @@ class RayLauncher:
             await self._replace(driver)
         settings = msgspec.json.encode(self._settings).decode()
         answer = await self._driver.ask(
-            "start", _START_SECONDS + 5, host_id=host_id, isolated=isolated, settings=settings, timeout=_START_SECONDS
+            "start",
+            _START_SECONDS + 5,
+            host_id=host_id,
+            isolated=isolated,
+            avoid=avoid,
+            settings=settings,
+            timeout=_START_SECONDS,
         )
-        return Host(id=host_id, address=answer["address"], pid=answer["pid"], isolated=isolated)
+        return Host(id=host_id, address=answer["address"], pid=answer["pid"], node=answer["node"], isolated=isolated)
 
     async def kill(self, host: Host) -> None:
         with suppress(CoterieError):

@@ -34,10 +34,6 @@ def prepare_process() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("coterie", "coterie_app", "coterie_registry", "coterie_runner"):
         logging.getLogger(package).setLevel(logging.INFO)
-    # gRPC logs a traceback for each stream that is open when its server stops.
-    logging.getLogger("grpc._cython.cygrpc").addFilter(
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-    )
     # Each live stream takes a socket or two.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):

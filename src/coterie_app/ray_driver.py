@@ -26,7 +26,7 @@ _OBJECT_STORE_BYTES = 80 * 1024 * 1024  # The least that Ray accepts. Nothing is
 class HostActor:
     """A thin shell: Ray places the process, and gRPC carries its work."""
 
-    def serve(self, settings: str, host_id: str, isolated: bool) -> tuple[str, int]:
+    def serve(self, settings: str, host_id: str, isolated: bool) -> dict[str, Any]:
         import ray
 
         from coterie_app.host_process import HostProcess
@@ -34,7 +34,7 @@ class HostActor:
         node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         process = HostProcess(settings, host_id, isolated, node)
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-        return process.start(), os.getpid()
+        return {"address": process.start(), "pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
 
 
 class _Log(io.TextIOBase):
@@ -97,19 +97,21 @@ class Driver:
 
         return {"nodes": len(ray.nodes())}  # type: ignore[no-untyped-call]
 
-    def start(self, host_id: str, isolated: bool, settings: str, timeout: float) -> dict[str, Any]:
+    def start(self, host_id: str, isolated: bool, avoid: list[str], settings: str, timeout: float) -> dict[str, Any]:
         import ray
 
-        options = {"name": f"host-{host_id}", "lifetime": "detached" if self._detached else None}
+        options: dict[str, Any] = {"name": f"host-{host_id}", "lifetime": "detached" if self._detached else None}
+        if avoid and any(n["Alive"] and n["NodeID"] not in avoid for n in ray.nodes()):  # type: ignore[no-untyped-call]
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(avoid)})"}
         actor: Any = ray.remote(HostActor).options(num_cpus=0, scheduling_strategy="SPREAD", **options).remote()
         self._actors[host_id] = actor
         try:
             # The settings go in a call, which Ray does not keep, as they may hold passwords.
-            address, pid = ray.get(actor.serve.remote(settings, host_id, isolated), timeout=timeout)
+            started: dict[str, Any] = ray.get(actor.serve.remote(settings, host_id, isolated), timeout=timeout)
         except Exception:
             ray.kill(self._actors.pop(host_id))
             raise
-        return {"address": address, "pid": pid}
+        return started
 
     def kill(self, host_id: str, pid: int) -> dict[str, Any]:
         import ray

@@ -66,7 +66,7 @@ from coterie_registry.recovery import RecoveryService
 from coterie_runner.front import RunnerFront, scale
 from coterie_runner.prompt import Prompts
 from coterie_runner.records import Records
-from coterie_runner.supervisor import Supervisor
+from coterie_runner.supervisor import DRAIN_SECONDS, Supervisor
 from coterie_workspace.definitions import Definitions
 from coterie_workspace.file_service import FileService
 from coterie_workspace.memory_service import MemoryService
@@ -101,6 +101,7 @@ class Wiring(Process):
     health: Health
     _store: KeyValueStore
     _bus: Bus
+    _http: web.AppRunner | None = None
     _supervising: asyncio.Task[None] | None = None
     is_new = False
     """This start made the organization."""
@@ -222,11 +223,25 @@ class Wiring(Process):
         self.tasks.spawn(heartbeat.run())
         self.health = Health(self.directory, self._router, set(channels.values()))
         app = make_app(self.directory, self._router, heartbeat, self.health, channels)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         self.exits.push_async_callback(runner.cleanup)
+        self._http = runner
         context = settings.http_tls.server_context() if settings.http_tls.cert else None
         await web.TCPSite(runner, settings.bind, settings.http_port, ssl_context=context, backlog=4096).start()
+
+    async def close_gateway(self, grace: float) -> None:
+        """Lets requests finish, as an OpenAI client cannot attach again."""
+        if self._http and (server := self._http.server):
+            for site in self._http.sites:
+                await site.stop()
+            server.pre_shutdown()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    while server.connections:
+                        await asyncio.sleep(0.05)
+            for connection in server.connections:
+                connection.force_close()
 
     async def drain_hosts(self) -> None:
         if self._supervising:
@@ -268,6 +283,7 @@ async def run_services(
                 serving.result()
             if settings.data:
                 await wiring.drain_hosts()
+            await wiring.close_gateway(0.2 if settings.data else DRAIN_SECONDS)
         finally:
             serving.cancel()
             stopping.cancel()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
@@ -125,3 +126,23 @@ async def test_files_are_listed_in_byte_order_and_by_literal_prefix(database):
         )
     assert [file.path for file in await files.below("agent", "workspace/a_%", "", 10)] == inside
     assert [file.path for file in await files.below("agent", "workspace/a_%", inside[0], 2)] == inside[1:3]
+
+
+@pytest.mark.timeout(30)
+async def test_a_client_that_stalls_in_a_pipeline_loses_its_locks(postgres):
+    url = postgres.create_database()
+    database = Database(url)
+    await database.write(migrate)
+    with psycopg.connect(url, application_name="coterie", autocommit=True) as stalled:
+        raw = stalled.pgconn
+        raw.enter_pipeline_mode()
+        raw.send_query_params(b"SELECT pg_advisory_xact_lock(1)", None)
+        raw.send_flush_request()
+        raw.flush()
+        assert raw.get_result().ntuples == 1
+
+        while not await database.write(lambda c: c.scalar(text("SELECT pg_try_advisory_xact_lock(1)"))):
+            await database.end_stalled_transactions()
+            await asyncio.sleep(0.2)
+        stalled.close()
+    await database.close()

@@ -32,12 +32,14 @@ _REFUSED_PINGS = 3
 _OFFER_AGAIN_SECONDS = 1.5
 _SESSIONS_PER_JOB = 25
 _IDLE_ISOLATION_SECONDS = 20
+# Ray takes most of a minute to give up on a lost node, and would put new hosts there meanwhile.
+_AVOID_SECONDS = 90
 DRAIN_SECONDS = 25.0
 
 
 class Launcher(Protocol):
-    async def start(self, host_id: str, isolated: bool) -> Host:
-        """Raises CoterieError if the host did not come up."""
+    async def start(self, host_id: str, isolated: bool, avoid: list[str]) -> Host:
+        """Keeps off the nodes in `avoid` if there are others. Raises CoterieError if the host did not come up."""
 
     async def kill(self, host: Host) -> None:
         """Does what it can, and returns within about a second."""
@@ -65,6 +67,7 @@ class Supervisor:
         self._credentials = router.credentials
         self._default_hosts = default_hosts
         self._statuses: dict[str, HostStatus] = {}
+        self._silent_nodes: dict[str, float] = {}
         self._offered: dict[Orphan, float] = {}
         self._isolation_needed_until = 0.0
         # When the isolated host got its last group, and whether that must stay alone.
@@ -75,6 +78,7 @@ class Supervisor:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_sweeping())
             tasks.create_task(self._keep_pool())
+            tasks.create_task(self._keep_unlocking())
             guarded: dict[str, asyncio.Task[None]] = {}
             while True:
                 guarded = {host: task for host, task in guarded.items() if not task.done()}
@@ -108,6 +112,8 @@ class Supervisor:
                 # Another host may have been given the port of a dead one.
                 misses = Counter() if status.id == host.id else Counter({False: _REFUSED_PINGS})
                 await asyncio.sleep(_TICK_SECONDS)
+        if misses[True]:
+            self._silent_nodes[host.node] = time.monotonic()
         with suppress(CoterieError):
             await self._bury(host)
 
@@ -149,7 +155,8 @@ class Supervisor:
             await self._launch(missing[:8])
 
     async def _launch(self, kinds: list[bool]) -> None:
-        starts = (self._launcher.start(ids.fresh()[:10], isolated) for isolated in kinds)
+        self._silent_nodes = {n: at for n, at in self._silent_nodes.items() if time.monotonic() - at < _AVOID_SECONDS}
+        starts = (self._launcher.start(ids.fresh()[:10], isolated, list(self._silent_nodes)) for isolated in kinds)
         results = await asyncio.gather(*starts, return_exceptions=True)
         # A host that is never listed exits by itself.
         if started := {host.id: host for host in results if isinstance(host, Host)}:
@@ -167,6 +174,12 @@ class Supervisor:
             draining.MergeFrom(host)
             await self._term.write({self._directory.hosts.key(host.id): draining.SerializeToString()}, if_present=True)
         await asyncio.sleep(0.05)
+
+    async def _keep_unlocking(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            with suppress(CoterieError):
+                await self._records.database.end_stalled_transactions()
 
     async def _keep_sweeping(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 A method of a public service takes (request, caller); one of an internal service takes (request).
 """
 
+import asyncio
 import hmac
 import logging
 from collections.abc import AsyncGenerator, Callable, Collection
@@ -19,7 +20,7 @@ from grpc_reflection.v1alpha import reflection
 
 from coterie import access
 from coterie.directory import Directory
-from coterie.errors import Code, CoterieError, Refusal, denied, invalid
+from coterie.errors import Code, CoterieError, Refusal, denied, invalid, unavailable
 from coterie.internal.v1 import multiplex_pb2
 from coterie.rpc.calling import OURS, OWNER, RETRY_AFTER, SHARED_OPTIONS, Moved, error_of, token_of
 from coterie.rpc.multiplex import MultiplexService
@@ -58,6 +59,7 @@ class Server:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._public: list[str] = []
+        self._open_streams: set[asyncio.Timeout] = set()
         self.audit: Callable[[str, str, Refusal], None] | None = None
         """Is told who was refused which method."""
         self._streams: dict[str, Callable[[bytes, str], AsyncGenerator[bytes, None]]] = {}
@@ -88,6 +90,10 @@ class Server:
 
     async def stop(self, grace: float = 0.5) -> None:
         await self._health.enter_graceful_shutdown()
+        # Some streams never end by themselves. Their callers attach again elsewhere.
+        for life in self._open_streams:
+            if not life.expired():
+                life.reschedule(asyncio.get_running_loop().time() + grace / 4)
         await self._server.stop(grace)
 
     def _identifier(self, method: MethodDescriptor) -> Callable[[str], tuple[Caller, ...]]:
@@ -150,11 +156,16 @@ class Server:
 
         async def stream(request: Any, context: Context) -> None:
             try:
-                async with aclosing(responses(request, _token(context))) as messages:
+                async with asyncio.timeout(None) as life, aclosing(responses(request, _token(context))) as messages:
+                    self._open_streams.add(life)
                     async for message in messages:
                         await context.write(message)
+            except TimeoutError:
+                await _abort(context, unavailable("the service is shutting down; try again"))
             except CoterieError as error:
                 await _abort(context, error)
+            finally:
+                self._open_streams.discard(life)
 
         if not method.server_streaming:
             return (grpc.stream_unary_rpc_method_handler if streams_in else grpc.unary_unary_rpc_method_handler)(reply)

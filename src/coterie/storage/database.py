@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, Table, and_, create_engine, event, exc, make_url
+from sqlalchemy import URL, ColumnElement, Connection, Engine, Table, and_, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
 from coterie.errors import invalid, unavailable
@@ -30,6 +30,13 @@ _POSTGRES_CONNECTION = {
     "tcp_user_timeout": "10000",
     "application_name": "coterie",
 }
+# That timeout misses a client that stopped in the middle of a pipeline, which PostgreSQL counts as active.
+_END_STALLED = text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+    " WHERE application_name = current_setting('application_name') AND usename = current_user"
+    " AND datname = current_database() AND state = 'active' AND wait_event = 'ClientRead'"
+    " AND xact_start IS NOT NULL AND state_change < now() - interval '6 seconds'"
+)
 _IN_LIST = 5000
 
 
@@ -82,6 +89,11 @@ class Database:
     async def write(self, change: Callable[[Connection], T]) -> T:
         """Runs `change` in one transaction. After UNAVAILABLE it may or may not have committed."""
         return await self._submit(self._writers, self._write, change)
+
+    async def end_stalled_transactions(self) -> None:
+        """Frees the locks of Coterie's processes that are frozen or cut off."""
+        if not self._embedded:
+            await self.read(lambda connection: connection.execute(_END_STALLED).all())
 
     def _read(self, query: Callable[[Connection], T]) -> T:
         try:

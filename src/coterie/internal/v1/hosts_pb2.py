@@ -26,7 +26,7 @@ from coterie.internal.v1 import tasks_pb2 as coterie_dot_internal_dot_v1_dot_tas
 from coterie.v1 import runs_pb2 as coterie_dot_v1_dot_runs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63oterie/internal/v1/hosts.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x15\x63oterie/v1/runs.proto\"T\n\x04Host\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x10\n\x08isolated\x18\x05 \x01(\x08\"M\n\x11StartChildRequest\x12\'\n\x04task\x18\x01 \x01(\x0b\x32\x19.coterie.internal.v1.Task\x12\x0f\n\x07refusal\x18\x02 \x01(\t\"8\n\x12StartChildResponse\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.coterie.v1.Update\"N\n\x12\x43\x61ncelChildRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12+\n\x08stand_in\x18\x02 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"3\n\x13\x43\x61ncelChildResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\" \n\x0c\x41\x64optRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\"\x0f\n\rAdoptResponse\"\x0e\n\x0cNudgeRequest\"\x0f\n\rNudgeResponse\"\r\n\x0bPingRequest\"6\n\x0cPingResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.coterie.v1.HostStatus\"%\n\x0c\x44rainRequest\x12\x15\n\rgrace_seconds\x18\x01 \x01(\x01\"\x0f\n\rDrainResponse\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"0\n\rProviderPause\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x32\xec\x04\n\x0bHostService\x12_\n\nStartChild\x12&.coterie.internal.v1.StartChildRequest\x1a\'.coterie.internal.v1.StartChildResponse0\x01\x12`\n\x0b\x43\x61ncelChild\x12\'.coterie.internal.v1.CancelChildRequest\x1a(.coterie.internal.v1.CancelChildResponse\x12N\n\x05\x41\x64opt\x12!.coterie.internal.v1.AdoptRequest\x1a\".coterie.internal.v1.AdoptResponse\x12N\n\x05Nudge\x12!.coterie.internal.v1.NudgeRequest\x1a\".coterie.internal.v1.NudgeResponse\x12K\n\x04Ping\x12 .coterie.internal.v1.PingRequest\x1a!.coterie.internal.v1.PingResponse\x12N\n\x05\x44rain\x12!.coterie.internal.v1.DrainRequest\x1a\".coterie.internal.v1.DrainResponse\x12]\n\nGetMetrics\x12&.coterie.internal.v1.GetMetricsRequest\x1a\'.coterie.internal.v1.GetMetricsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63oterie/internal/v1/hosts.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x15\x63oterie/v1/runs.proto\"b\n\x04Host\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x10\n\x08isolated\x18\x05 \x01(\x08\x12\x0c\n\x04node\x18\x06 \x01(\t\"M\n\x11StartChildRequest\x12\'\n\x04task\x18\x01 \x01(\x0b\x32\x19.coterie.internal.v1.Task\x12\x0f\n\x07refusal\x18\x02 \x01(\t\"8\n\x12StartChildResponse\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.coterie.v1.Update\"N\n\x12\x43\x61ncelChildRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12+\n\x08stand_in\x18\x02 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"3\n\x13\x43\x61ncelChildResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.coterie.v1.Run\" \n\x0c\x41\x64optRequest\x12\x10\n\x08sessions\x18\x01 \x03(\t\"\x0f\n\rAdoptResponse\"\x0e\n\x0cNudgeRequest\"\x0f\n\rNudgeResponse\"\r\n\x0bPingRequest\"6\n\x0cPingResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.coterie.v1.HostStatus\"%\n\x0c\x44rainRequest\x12\x15\n\rgrace_seconds\x18\x01 \x01(\x01\"\x0f\n\rDrainResponse\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"0\n\rProviderPause\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x32\xec\x04\n\x0bHostService\x12_\n\nStartChild\x12&.coterie.internal.v1.StartChildRequest\x1a\'.coterie.internal.v1.StartChildResponse0\x01\x12`\n\x0b\x43\x61ncelChild\x12\'.coterie.internal.v1.CancelChildRequest\x1a(.coterie.internal.v1.CancelChildResponse\x12N\n\x05\x41\x64opt\x12!.coterie.internal.v1.AdoptRequest\x1a\".coterie.internal.v1.AdoptResponse\x12N\n\x05Nudge\x12!.coterie.internal.v1.NudgeRequest\x1a\".coterie.internal.v1.NudgeResponse\x12K\n\x04Ping\x12 .coterie.internal.v1.PingRequest\x1a!.coterie.internal.v1.PingResponse\x12N\n\x05\x44rain\x12!.coterie.internal.v1.DrainRequest\x1a\".coterie.internal.v1.DrainResponse\x12]\n\nGetMetrics\x12&.coterie.internal.v1.GetMetricsRequest\x1a\'.coterie.internal.v1.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,37 +34,37 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.internal.v1.hosts_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HOST']._serialized_start=112
-  _globals['_HOST']._serialized_end=196
-  _globals['_STARTCHILDREQUEST']._serialized_start=198
-  _globals['_STARTCHILDREQUEST']._serialized_end=275
-  _globals['_STARTCHILDRESPONSE']._serialized_start=277
-  _globals['_STARTCHILDRESPONSE']._serialized_end=333
-  _globals['_CANCELCHILDREQUEST']._serialized_start=335
-  _globals['_CANCELCHILDREQUEST']._serialized_end=413
-  _globals['_CANCELCHILDRESPONSE']._serialized_start=415
-  _globals['_CANCELCHILDRESPONSE']._serialized_end=466
-  _globals['_ADOPTREQUEST']._serialized_start=468
-  _globals['_ADOPTREQUEST']._serialized_end=500
-  _globals['_ADOPTRESPONSE']._serialized_start=502
-  _globals['_ADOPTRESPONSE']._serialized_end=517
-  _globals['_NUDGEREQUEST']._serialized_start=519
-  _globals['_NUDGEREQUEST']._serialized_end=533
-  _globals['_NUDGERESPONSE']._serialized_start=535
-  _globals['_NUDGERESPONSE']._serialized_end=550
-  _globals['_PINGREQUEST']._serialized_start=552
-  _globals['_PINGREQUEST']._serialized_end=565
-  _globals['_PINGRESPONSE']._serialized_start=567
-  _globals['_PINGRESPONSE']._serialized_end=621
-  _globals['_DRAINREQUEST']._serialized_start=623
-  _globals['_DRAINREQUEST']._serialized_end=660
-  _globals['_DRAINRESPONSE']._serialized_start=662
-  _globals['_DRAINRESPONSE']._serialized_end=677
-  _globals['_GETMETRICSREQUEST']._serialized_start=679
-  _globals['_GETMETRICSREQUEST']._serialized_end=698
-  _globals['_GETMETRICSRESPONSE']._serialized_start=700
-  _globals['_GETMETRICSRESPONSE']._serialized_end=734
-  _globals['_PROVIDERPAUSE']._serialized_start=736
-  _globals['_PROVIDERPAUSE']._serialized_end=784
-  _globals['_HOSTSERVICE']._serialized_start=787
-  _globals['_HOSTSERVICE']._serialized_end=1407
+  _globals['_HOST']._serialized_end=210
+  _globals['_STARTCHILDREQUEST']._serialized_start=212
+  _globals['_STARTCHILDREQUEST']._serialized_end=289
+  _globals['_STARTCHILDRESPONSE']._serialized_start=291
+  _globals['_STARTCHILDRESPONSE']._serialized_end=347
+  _globals['_CANCELCHILDREQUEST']._serialized_start=349
+  _globals['_CANCELCHILDREQUEST']._serialized_end=427
+  _globals['_CANCELCHILDRESPONSE']._serialized_start=429
+  _globals['_CANCELCHILDRESPONSE']._serialized_end=480
+  _globals['_ADOPTREQUEST']._serialized_start=482
+  _globals['_ADOPTREQUEST']._serialized_end=514
+  _globals['_ADOPTRESPONSE']._serialized_start=516
+  _globals['_ADOPTRESPONSE']._serialized_end=531
+  _globals['_NUDGEREQUEST']._serialized_start=533
+  _globals['_NUDGEREQUEST']._serialized_end=547
+  _globals['_NUDGERESPONSE']._serialized_start=549
+  _globals['_NUDGERESPONSE']._serialized_end=564
+  _globals['_PINGREQUEST']._serialized_start=566
+  _globals['_PINGREQUEST']._serialized_end=579
+  _globals['_PINGRESPONSE']._serialized_start=581
+  _globals['_PINGRESPONSE']._serialized_end=635
+  _globals['_DRAINREQUEST']._serialized_start=637
+  _globals['_DRAINREQUEST']._serialized_end=674
+  _globals['_DRAINRESPONSE']._serialized_start=676
+  _globals['_DRAINRESPONSE']._serialized_end=691
+  _globals['_GETMETRICSREQUEST']._serialized_start=693
+  _globals['_GETMETRICSREQUEST']._serialized_end=712
+  _globals['_GETMETRICSRESPONSE']._serialized_start=714
+  _globals['_GETMETRICSRESPONSE']._serialized_end=748
+  _globals['_PROVIDERPAUSE']._serialized_start=750
+  _globals['_PROVIDERPAUSE']._serialized_end=798
+  _globals['_HOSTSERVICE']._serialized_start=801
+  _globals['_HOSTSERVICE']._serialized_end=1421
 # @@protoc_insertion_point(module_scope)

@@ -29,11 +29,14 @@ class Host(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     ISOLATED_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     pid: _builtins.int
     draining: _builtins.bool
     isolated: _builtins.bool
+    node: _builtins.str
+    """Ray's id of its node."""
     def __init__(
         self,
         *,
@@ -42,10 +45,11 @@ class Host(_message.Message):
         pid: _builtins.int = ...,
         draining: _builtins.bool = ...,
         isolated: _builtins.bool = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "id", b"id", "isolated", b"isolated", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "draining", b"draining", "id", b"id", "isolated", b"isolated", "node", b"node", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
