@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -20,7 +20,7 @@ import httpx2
 import yaml
 
 from benchmarks.processes import ROOT, environment, worker
-from benchmarks.workloads import AGENTS, COLLEAGUES, FILES, PERSONA, WORKLOADS, drive
+from benchmarks.workloads import AGENTS, COLLEAGUES, FILES, PERSONA, Workload, drive
 
 PEERS = ("agno", "openai_agents", "langgraph")
 PEERS_HOME = ROOT / "benchmarks" / ".peers"
@@ -32,7 +32,7 @@ READY_SECONDS = 120
 @dataclass(frozen=True)
 class Contender:
     pids: Sequence[int]  # the roots of the process trees that it is charged for
-    run: Callable[[str, int], float]  # does so many turns of a workload, and returns the seconds taken
+    run: Callable[[Workload, int], float]  # does so many turns of a workload, and returns the seconds taken
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def peer(name: str, model_url: str, folder: Path) -> Iterator[Contender]:
     _install_peers()
     _write_files(folder)
     with worker(name, PEERS_HOME / "bin" / "python", "-m", "benchmarks.peer", name, model_url, folder) as process:
-        yield Contender([process.pid], process.ask)
+        yield Contender([process.pid], lambda workload, turns: process.ask(asdict(workload), turns))
 
 
 def _install_peers() -> None:
@@ -58,29 +58,45 @@ def _write_files(folder: Path) -> None:
         (folder / path).write_text(text)
 
 
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    url: str
+    token: str
+    env: dict[str, str]
+
+    def command(self, *arguments: str | Path) -> str:
+        """Run the `coterie` command as the admin, and return what it printed."""
+        login = {**self.env, "COTERIE_URL": self.url, "COTERIE_TOKEN": self.token}
+        return subprocess.check_output([*COTERIE, *arguments], env=login, text=True)
+
+
 @contextmanager
 def coterie(model_url: str, folder: Path, wire: str, up: Sequence[str], charge: Sequence[int]) -> Iterator[Contender]:
+    with coterie_up(model_url, folder, wire, up) as server:
+        server.command("apply", _write_organization(folder / "organization"))
+        yield Contender([server.pid, *charge], lambda workload, turns: asyncio.run(_load(server, workload, turns)))
+
+
+@contextmanager
+def coterie_up(model_url: str, folder: Path, wire: str, up: Sequence[str]) -> Iterator[Server]:
+    """A new server that has the scripted model as its provider, and no agents."""
     port, data = _free_port_pair(), folder / "data"
     url = f"http://127.0.0.1:{port}"
     env = environment(XDG_CONFIG_HOME=str(folder / "config"))
     command = [*COTERIE, "up", "--data", str(data), "--port", str(port), *up]
-    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
         try:
-            _wait_until_ready(server, url)
-            token = (data / "admin.token").read_text().strip()
+            _wait_until_ready(process, url)
+            server = Server(process.pid, url, (data / "admin.token").read_text().strip(), env)
             base_url = model_url + "/v1" if wire == "openai" else model_url
-            for arguments in (
-                ["provider", "add", "local", "--kind", wire, "--base-url", base_url, "--model", "m"],
-                ["apply", str(_write_organization(folder / "organization"))],
-            ):
-                login = {**env, "COTERIE_URL": url, "COTERIE_TOKEN": token}
-                subprocess.run([*COTERIE, *arguments], env=login, stdout=subprocess.DEVNULL, check=True)
-            yield Contender([server.pid, *charge], lambda name, turns: asyncio.run(_load(url, token, name, turns)))
+            server.command("provider", "add", "local", "--kind", wire, "--base-url", base_url, "--model", "m")
+            yield server
         finally:
-            server.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
-                server.wait(30)
-            server.kill()
+                process.wait(30)
+            process.kill()
 
 
 def _free_port_pair() -> int:
@@ -103,6 +119,13 @@ def _wait_until_ready(server: "subprocess.Popen[bytes]", url: str) -> None:
     raise RuntimeError("`coterie up` did not become ready; any error of its own is above")
 
 
+def write_agent(organization: Path, name: str, /, **settings: object) -> Path:
+    home = organization / "agents" / name
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "AGENT.md").write_text(f"---\n{yaml.safe_dump(settings)}---\n{PERSONA}\n")
+    return home
+
+
 def _write_organization(folder: Path) -> Path:
     for name, group in AGENTS.items():
         settings = {
@@ -110,18 +133,16 @@ def _write_organization(folder: Path) -> Path:
             "permissions": {"read_workspace": True},
             "delegates_to": list(COLLEAGUES) if group == "delegation" else [],
         }
-        home = folder / "agents" / name
-        home.mkdir(parents=True)
-        (home / "AGENT.md").write_text(f"---\n{yaml.safe_dump(settings)}---\n{PERSONA}\n")
+        home = write_agent(folder, name, **settings)
         if group == "files":
             _write_files(home)
     return folder
 
 
-async def _load(url: str, token: str, workload: str, turns: int) -> float:
-    headers = {"Authorization": f"Bearer {token}"}
-    async with aiohttp.ClientSession(url, headers=headers, connector=aiohttp.TCPConnector(limit=0)) as http:
-        return await drive(partial(_turn, http), WORKLOADS[workload], turns)
+async def _load(server: Server, workload: Workload, turns: int) -> float:
+    headers = {"Authorization": f"Bearer {server.token}"}
+    async with aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0)) as http:
+        return await drive(partial(_turn, http), workload, turns)
 
 
 async def _turn(http: aiohttp.ClientSession, agent: str, prompt: str) -> str:

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from benchmarks.workloads import ANSWER, COLLEAGUES, FILES, PERSONA, REPORT, TASK, WORKLOADS
+from benchmarks.workloads import ANSWER, COLLEAGUES, FILES, PERSONA, REPORT, SPLIT, TASK, TIERS, TOPIC, WORKLOADS
 from tests.support.model_server import Answer, Call, ModelServer, Request
 
 
@@ -17,6 +17,10 @@ class Script:
             raise ValueError("every call must be streamed and must carry the persona")
         if TASK in request.last_user:
             return Answer(REPORT)
+        if TOPIC in request.system or TOPIC in request.messages[0].text:
+            return Answer(ANSWER)
+        if SPLIT in request.last_user:
+            return _branch(request)
         (workload,) = (workload for workload in WORKLOADS.values() if workload.prompt in request.last_user)
         results = [result.text for result in request.results]
         if workload.agent == "reader":
@@ -28,6 +32,17 @@ class Script:
                 return Answer(calls=[Call("delegate", {"to": name, "task": TASK}) for name in COLLEAGUES])
             _expect(results, [REPORT] * len(COLLEAGUES))
         return Answer(ANSWER, pace=workload.pace)
+
+
+def _branch(request: Request) -> Answer:
+    fan_outs = request.last_user.partition(SPLIT)[2].partition(".")[0].split()
+    if fan_outs:
+        children, below = int(fan_outs[0]), fan_outs[1:]
+        if not request.results:
+            task = {"to": TIERS[-len(fan_outs)], "task": f"{SPLIT} {' '.join(below)}."}
+            return Answer(calls=[Call("delegate", task) for _ in range(children)])
+        _expect([result.text for result in request.results], [ANSWER] * children)
+    return Answer(ANSWER)
 
 
 def _expect(results: list[str], wanted: list[str]) -> None:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.workloads import WORKLOADS, drive
+from benchmarks.workloads import Workload, drive
 
 NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
+    "AUTOGEN_DISABLE_RUNTIME_TRACING": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "LANGSMITH_TRACING": "false",
     "LANGSMITH_TRACING_V2": "false",
@@ -34,7 +35,7 @@ async def serve(name: str, model_url: str, folder: Path) -> None:
         print(json.dumps("ready"), file=replies, flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
             workload, turns = json.loads(line)
-            print(json.dumps(await drive(turn, WORKLOADS[workload], turns)), file=replies, flush=True)
+            print(json.dumps(await drive(turn, Workload(**workload), turns)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,13 @@ REPORT = " ".join(f"part{i}" for i in range(REPORT_DELTAS))
 # Each agent, with the one group of tools that it has.
 AGENTS: dict[str, str | None] = {"talker": None, "reader": "files", "lead": "delegation", **dict.fromkeys(COLLEAGUES)}
 
+# The first speaker of a meeting is its facilitator.
+SPEAKERS = ("chair", "design", "finance", "legal", "sales")
+TOPIC, MEETING_TURNS = "Do we launch in March?", 20
+# The agents of a run tree, from its top down. A task is SPLIT and then the fan-out of each level that is left.
+TIERS = ("director", "manager", "senior", "junior")
+SPLIT = "Split this among:"
+
 # Runs an agent on a prompt in a new session, and returns the text that it streamed.
 Turn = Callable[[str, str], Awaitable[str]]
 
@@ -36,6 +43,13 @@ WORKLOADS = {
     "delegation": Workload("lead", "Ask your colleagues.", model_calls=len(COLLEAGUES) + 2, turns=160),
     "paced": Workload("talker", "Take your time.", model_calls=1, turns=200, clients=100, pace=0.02),
 }
+
+
+def last_word(said: list[str]) -> str:
+    """The end of a meeting, once every turn of it has been checked."""
+    if said != [ANSWER] * MEETING_TURNS:
+        raise RuntimeError(f"a meeting had the wrong turns: {[text[:80] for text in said]}")
+    return said[-1]
 
 
 async def drive(turn: Turn, workload: Workload, turns: int) -> float:
