@@ -62,8 +62,9 @@ def decide_delegation(directory: Directory, who: Principal, chain: Sequence[str]
 def decide_invitation(directory: Directory, who: Principal, chain: Sequence[str], guest: str) -> Decision:
     """Whether the last agent of `chain` may bring `guest` into a meeting."""
     agent = directory.agents[chain[-1]]
-    if not (decision := decide(who, agent, Action.MEET)):
-        return decision
+    for decision in (decide_tool(agent, "meetings", "use_tools"), decide(who, agent, Action.MEET)):
+        if not decision:
+            return decision
     if guest in chain or any(other.spec.name == guest for other in guests(directory, who, agent)):
         return _decide_chain(directory, chain, guest)
     return _not_among(chain[-1], "meet with", guest, guests(directory, who, agent))

@@ -45,7 +45,7 @@ from coterie_app.process import Process, prepare_process, settle_memory
 from coterie_app.settings import ADDRESS_FILE, Settings, host_port
 from coterie_delegation.service import DelegationService
 from coterie_delegation.teams import TeamService
-from coterie_gateway.app import make_app
+from coterie_gateway.app import OpenRequests, make_app
 from coterie_gateway.health import Health
 from coterie_gateway.heartbeat import Heartbeat
 from coterie_meetings.driver import Driver
@@ -102,6 +102,7 @@ class Wiring(Process):
     _store: KeyValueStore
     _bus: Bus
     _http: web.AppRunner | None = None
+    _requests: OpenRequests
     _supervising: asyncio.Task[None] | None = None
     is_new = False
     """This start made the organization."""
@@ -223,6 +224,7 @@ class Wiring(Process):
         self.tasks.spawn(heartbeat.run())
         self.health = Health(self.directory, self._router, set(channels.values()))
         app = make_app(self.directory, self._router, heartbeat, self.health, channels)
+        self._requests = OpenRequests(app)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         self.exits.push_async_callback(runner.cleanup)
@@ -238,7 +240,7 @@ class Wiring(Process):
             server.pre_shutdown()
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
-                    while server.connections:
+                    while self._requests.count:
                         await asyncio.sleep(0.05)
             for connection in server.connections:
                 connection.force_close()

@@ -116,7 +116,7 @@ def test_the_cap_on_a_run_tree_covers_what_it_delegates(admin, model):
         run = admin.run(lead, "Go.")
     finally:
         admin.cli("budgets", "remove", "run")
-    assert run.over_budget and 20_000 <= run.tree_usage.input_tokens == 1000 * len(model.requests) <= 22_000
+    assert run.over_budget and 20_000 <= run.tree_usage.input_tokens == 1000 * len(model.requests) <= 21_000
 
 
 def test_who_may_set_and_see_budgets_and_usage(install, admin, model):

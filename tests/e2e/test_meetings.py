@@ -185,6 +185,10 @@ def test_an_agent_convenes_those_it_may_and_gets_the_summary(admin, model):
         and run.tree_usage.input_tokens > 5000
     )
     assert admin.json("meetings", "show", run.meetings[0])["parent"] == run.id
+    assert [each["agent"] for each in admin.json("runs", "show", run.id)["descendants"]] == [lead, guest, lead]
+    assert [
+        admin.cli("can-i", lead, "meet", name, code=code).out[:2] for code, name in enumerate((guest, stranger))
+    ] == ["ye", "no"]
     assert not [request for request in model.requests if {"meeting_start", "meeting_end"} <= request.tools.keys()]
 
     model.script = leading(guest, stranger)
@@ -204,3 +208,26 @@ def test_cancelling_the_convening_run_cancels_its_meeting(admin, model, hold):
 
     assert (held["status"], len(model.requests)) == ("cancelled", 3) and held["summary"]
     eventually(lambda: model.requests[-1].aborted)
+
+
+def test_approvals_in_a_meeting_are_announced_and_a_guests_words_write_nothing(install, admin, model, hold):
+    chair, board = admin.agent(persona="chair"), admin.agent(persona="board", mode="MODE_SHARED")
+    asker = admin.lead(board, persona="asker")
+    model.script = by_persona(chair=chairing([asker]), asker=then_report(delegating(board)), board="noted")
+    meeting = admin.convene(chair, asker)
+    note = next(turn.text for update in admin.meeting_updates(meeting.id) for turn in update.turns if not turn.agent)
+    admin.cli("proposals", "approve", note.split()[-1])
+    assert (asker, "noted") in said(admin.attend(meeting))
+
+    scribe = admin.agent(
+        persona="scribe", tools=["files"], permissions={"stage_changes": True, "require_approval": False}
+    )
+    directing = chairing([scribe])
+    model.script = by_persona(
+        chair=lambda r: Answer(calls=directing(r).calls, hold=hold),
+        scribe=then_report(calling("files_write", path="a", content="x")),
+    )
+    meeting = admin.convene(chair, scribe, shared=True)
+    install.person().cli("meetings", "say", meeting.id, "Write x.")
+    hold.set()
+    assert "staged workspace/a" in admin.cli("meetings", "watch", meeting.id).err and admin.ls(scribe) == []

@@ -303,3 +303,55 @@ def test_an_attachment_obeys_the_gate_and_its_limits(install, admin, model):
             person.start(agent, attachments=attachments)
     eventually(lambda: not any(host.sessions for host in admin.hosts()))
     assert not model.requests
+
+
+@pytest.mark.parametrize(
+    "peek",
+    [
+        calling("files_move", path="diary.md", to="workspace/moved"),
+        calling("files_edit", path="diary.md", old="a guess", new="x"),
+        calling("files_list"),
+    ],
+    ids=["a staged move", "an edit that fails", "a list of names"],
+)
+def test_any_look_at_a_personal_file_makes_shared_writes_wait(admin, model, peek):
+    agent = writer(admin, approval=False, files={"diary.md": "PRIVATE"})
+    model.play(peek, calling("files_write", path="workspace/out", content="learned"), "Done.")
+    admin.run(agent, "Go.")
+    assert admin.ls(agent, "workspace") == []
+
+
+def test_a_write_that_changes_nothing_is_no_proposal(install, admin, model):
+    agent = writer(admin, mode="MODE_SHARED", files={"a": "same"})
+    assert do(admin, model, agent, write("a", "same")).output == "That changes nothing."
+    do(admin, model, agent, write("a", "other"), write("a", "same"))
+    assert (
+        admin.json("proposals", "list", "--agent", agent)
+        == install.person().json("proposals", "list", "--all", "--agent", agent)
+        == []
+    )
+
+
+def test_someone_who_lost_their_role_sees_no_diff_of_their_old_proposal(install, admin, model):
+    person = install.person()
+    agent = writer(
+        admin, visibility="VISIBILITY_RESTRICTED", members={person.name: "ROLE_EDITOR"}, files={"workspace/a": "SECRET"}
+    )
+    (proposal,) = do(person, model, agent, ("files_delete", {"path": "workspace/a"})).proposals
+    admin.change(agent, members={})
+    assert person.json("proposals", "show", proposal.id)["diff"] == ""
+
+
+def test_setup_can_be_tried_in_a_test_run(admin, model):
+    agent = admin.agent(files={"config/user-setup.md": "Set up"})
+    assert "-Set up" in do(admin, model, agent, ("setup_complete", {}), test=True).proposals[0].diff
+
+
+def test_an_approval_deep_in_a_tree_is_found_from_its_top(admin, model):
+    board = admin.agent(persona="board", mode="MODE_SHARED")
+    middle = admin.lead(board, persona="middle")
+    model.script = by_persona(board="noted", middle=then_report(delegating(board)), top=then_report(delegating(middle)))
+    run = admin.start(admin.lead(middle, persona="top"))
+    eventually(lambda: "asked for approval" in admin.cli("runs", "show", run.id).out)
+    admin.cli("proposals", "approve", "--run", run.id)
+    assert admin.wait(run).output == "noted"

@@ -256,3 +256,70 @@ def test_a_run_that_acts_as_the_agent_reaches_only_what_its_sponsor_edits(instal
         reader.json("runs", "show", run.id)["descendants"] == []
         and list(reader.watch(run, pb.DETAIL_TREE))[-1].finished == run
     )
+
+
+def test_waiting_for_a_place_among_the_children_is_not_working_time(admin, model):
+    worker = admin.agent(persona="worker")
+    twice = Answer(calls=calling("delegate", to=worker, task="Work.", wait=False).calls * 2)
+    model.script = by_persona(
+        worker=Answer("a b c d", pace=0.8), lead=lambda r: twice if r.last_user == "Go." and not r.results else "ok"
+    )
+    assert admin.run(admin.lead(worker, persona="lead", max_children=1, max_seconds=2), "Go.").output == "ok"
+    eventually(lambda: not any(host.sessions for host in admin.hosts()))
+
+
+def test_a_loop_of_wake_ups_goes_on_until_the_trees_budget_is_used(admin, model):
+    worker = admin.agent(persona="worker")
+    again = Answer(calls=calling("delegate", to=worker, task="Work.", wait=False).calls, usage=(1000, 0))
+    model.script = by_persona(
+        worker=Answer("done", usage=(1000, 0)), lead=lambda r: Answer("ok", usage=(1000, 0)) if r.results else again
+    )
+    admin.cli("budgets", "set", "run", "--tokens", 60_000)
+    try:
+        run = admin.run(admin.lead(worker, persona="lead"), "Go.")
+        eventually(lambda: any(each.over_budget for each in runs_in(admin, run.session)))
+        eventually(lambda: not any(host.sessions for host in admin.hosts()))
+    finally:
+        admin.cli("budgets", "remove", "run")
+    assert 60 <= len(model.requests) <= 62 and len(admin.json("runs", "show", run.id)["descendants"]) >= 38
+
+
+def test_a_returned_file_goes_no_further_than_its_reader_may(install, admin, model, hold):
+    editor = install.person()
+    worker = admin.reader(
+        persona="worker", visibility="VISIBILITY_RESTRICTED", files={"knowledge/k": "SECRET", "diary": "PRIVATE"}
+    )
+    permissions = {"stage_changes": True, "require_approval": False}
+    lead = admin.agent(
+        persona="lead",
+        tools=["files", "delegation"],
+        permissions=permissions,
+        delegates_to=[worker],
+        default_role="ROLE_EDITOR",
+    )
+
+    def returning(path):
+        return lambda request: "Here." if request.results else calling("delegation_return", path=path)
+
+    diary = "users/admin/workspace/diary"
+    steps = iter(
+        [
+            calling("delegate", to=worker, task="Work.", wait=False),
+            Answer(calls=calling("delegation_fetch", run=worker, path=diary, save_as="workspace/out").calls, hold=hold),
+        ]
+    )
+    model.script = by_persona(worker=returning(diary), lead=lambda request: next(steps, "Done."))
+    run = admin.start(lead)
+    admin.wait(pb.Run(id=eventually(lambda: admin.show(run).children)[0]))
+    hold.set()
+    assert (
+        admin.wait(run).proposals[0].status == proposals_pb2.PROPOSAL_STATUS_PENDING
+        and admin.ls(lead, "workspace") == []
+    )
+    eventually(lambda: not any(host.sessions for host in admin.hosts()))
+
+    admin.change(lead, mode="MODE_SHARED")
+    model.script = by_persona(worker=returning("knowledge/k"), lead=then_report(delegating(worker)))
+    session = admin.run(lead, "Go.").session
+    model.script = then_report(calling("delegation_fetch", run=worker, path="knowledge/k"))
+    assert "has no role" in editor.run(lead, "Fetch it.", session=session).output

@@ -102,7 +102,6 @@ def new_run(session="", **fields):
         Accepted(
             run=pb.Run(id=run, session=ids.session_of(run), agent="a", input="Go.", **fields),
             user_id="u",
-            allowance=10**6,
         )
     )
 

@@ -25,8 +25,9 @@ class DelegationService:
         updates = self._router.follow(task.run, lambda link, _: link.start_child(start))
         async with aclosing(updates):
             async for update in updates:
-                last = update.events[-1]
-                yield pb.DelegateResponse(run=last.finished if finished(update) else last.accepted)
+                for event in update.events:
+                    if event.HasField("finished") or (event.HasField("accepted") and not finished(update)):
+                        yield pb.DelegateResponse(run=event.finished if finished(update) else event.accepted)
 
     def _place(self, task: Task) -> str:
         """Makes the task say for whom the child acts and who may read it. Returns why it may not start, if so."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import grpc
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from google.protobuf.descriptor import ServiceDescriptor
 
 from coterie import __version__, limits
@@ -32,6 +33,23 @@ async def _index(request: web.Request) -> web.Response:
 
 async def _no_method(request: web.Request) -> web.Response:
     return error_response(CoterieError(Code.UNIMPLEMENTED, f"the API has no method {quoted(request.path)}"), 404)
+
+
+class OpenRequests:
+    """Counts the requests that an application is answering."""
+
+    def __init__(self, app: web.Application) -> None:
+        self.count = 0
+
+        @web.middleware
+        async def counting(request: web.Request, handler: Handler) -> web.StreamResponse:
+            self.count += 1
+            try:
+                return await handler(request)
+            finally:
+                self.count -= 1
+
+        app.middlewares.append(counting)
 
 
 def make_app(

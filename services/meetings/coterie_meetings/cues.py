@@ -52,6 +52,7 @@ def task_of(minutes: Minutes, cue: Cue, agent: Agent) -> Task:
     return Task(
         run=run_of(minutes, cue),
         parent=meeting.parent,
+        root=origin.root or meeting.id,
         user_id=origin.user_id,
         chain=[name for name in origin.chain if name != cue.agent],
         to=cue.agent,

@@ -123,6 +123,8 @@ class Driver:
             ) as updates:
                 async for update in updates:
                     accepted.set()
+                    for asked in (event.proposal.id for event in update.events if event.HasField("proposal")):
+                        await self.change(minutes, partial(floor.agent_asked, agent=start.task.to, proposal=asked))
                     run = update.events[-1].finished
             return run
 

@@ -27,6 +27,12 @@ def person_spoke(minutes: Minutes, person: str, text: str) -> None:
     minutes.meeting.turns.add(person=person, text=text)
 
 
+def agent_asked(minutes: Minutes, agent: str, proposal: str) -> None:
+    text = f"{agent} waits for {minutes.meeting.user} to decide: coterie proposals show {proposal}"
+    if all(turn.text != text for turn in minutes.meeting.turns):
+        _note(minutes, text)
+
+
 def end(minutes: Minutes, why: str, *, cancel: bool = False) -> None:
     """Stops whoever has the floor. The summary follows, and with `cancel` no agent writes it."""
     minutes.meeting.ending = minutes.meeting.ending or why
@@ -43,7 +49,7 @@ def agent_spoke(minutes: Minutes, number: int, run: Run) -> None:
     cue, meeting, move = minutes.cues.pop(index), minutes.meeting, run.move
     add_usage(meeting.usage, run.tree_usage)
     minutes.origin.personal_data |= run.saw_personal_data
-    minutes.proposals.extend(run.proposals[: max(_LISTED_PROPOSALS - len(minutes.proposals), 0)])
+    meeting.proposals.extend(run.proposals[: max(_LISTED_PROPOSALS - len(meeting.proposals), 0)])
     named: list[str] = []
     if run.status == RUN_STATUS_COMPLETED:
         text = _cut(run.output)

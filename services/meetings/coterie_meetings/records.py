@@ -1,11 +1,11 @@
 """Meetings in SQL. A write is a compare-and-swap, so any replica may make one."""
 
-import asyncio
 import time
 from collections.abc import Collection
 
 from sqlalchemy import Connection, bindparam, select, true, update
 
+from coterie.batching import Batched
 from coterie.internal.v1.convening_pb2 import Minutes
 from coterie.runs import is_final
 from coterie.storage.database import Database, in_lists
@@ -30,9 +30,7 @@ class MeetingRecords:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._insert = database.insert(meetings).on_conflict_do_nothing().returning(meetings.c.id)
-        self._swaps: list[dict[str, object]] = []
-        self._next_write: asyncio.Task[list[bool]] | None = None
-        self._writing = asyncio.Lock()
+        self._swap = Batched(self._swap_all)
 
     async def create(self, minutes: Minutes) -> bool:
         """False if it exists."""
@@ -54,15 +52,12 @@ class MeetingRecords:
     async def swap(self, minutes: Minutes) -> bool:
         """Stores the next version, unless another has been stored. Swaps that come together share a transaction."""
         seen, minutes.version = minutes.version, minutes.version + 1
-        index = len(self._swaps)
-        self._swaps.append({"meeting": minutes.meeting.id, "seen": seen, **_columns(minutes)})
-        self._next_write = self._next_write or asyncio.create_task(self._write_swaps())
-        return (await asyncio.shield(self._next_write))[index]
+        return await self._swap({"meeting": minutes.meeting.id, "seen": seen, **_columns(minutes)})
 
-    async def _write_swaps(self) -> list[bool]:
-        async with self._writing:
-            swaps, self._swaps, self._next_write = self._swaps, [], None
-            return await self._database.write(lambda c: [c.execute(_SWAP, row).rowcount == 1 for row in swaps])
+    async def _swap_all(self, rows: list[dict[str, object]]) -> list[bool]:
+        return await self._database.write(
+            lambda connection: [connection.execute(_SWAP, row).rowcount == 1 for row in rows]
+        )
 
     async def tend(self, driven: Collection[str], patience: int) -> list[str]:
         """Marks these meetings as looked after, and returns those that nobody has for `patience` seconds."""

@@ -31,9 +31,7 @@ def _shown(minutes: Minutes, after: int = 0) -> pb.Meeting:
 
 
 def _outcome(minutes: Minutes) -> Minutes:
-    return Minutes(
-        meeting=_shown(minutes, len(minutes.meeting.turns)), origin=minutes.origin, proposals=minutes.proposals
-    )
+    return Minutes(meeting=_shown(minutes, len(minutes.meeting.turns)), origin=minutes.origin)
 
 
 def _within(name: str, given: int, default: int, least: int, most: int) -> int:
@@ -73,6 +71,7 @@ class MeetingService:
             return known
         user = self._directory.users_by_id[origin.user_id]
         facilitator, *participants = agents = self._agents(start, user, origin.as_agent)
+        most_tokens = origin.allowance if origin.HasField("allowance") else budgets.tree_tokens(self._directory)
         shared = origin.shared_with or (start.shared and not start.test)
         readers = dict.fromkeys([*origin.shared_with, *agents]) if shared else ()
         meeting = pb.Meeting(
@@ -89,7 +88,7 @@ class MeetingService:
             usage=Usage(cost_usd=0),
             max_turns=_within("the turns", start.max_turns, limits.DEFAULT_TURNS, 3, limits.MAX_TURNS),
             max_seconds=_within("the seconds", start.max_seconds, limits.DEFAULT_SECONDS, 1, limits.MAX_SECONDS),
-            max_tokens=_within("the tokens", start.max_tokens, origin.allowance, 1, origin.allowance),
+            max_tokens=_within("the tokens", start.max_tokens, most_tokens, 1, most_tokens),
             created_at=times.now(),
         )
         floor.begin(minutes := Minutes(meeting=meeting, origin=origin))
@@ -114,7 +113,7 @@ class MeetingService:
         return self._require_sight(meeting, await self._records.get(meeting) if meeting.isprintable() else None, caller)
 
     async def StartMeeting(self, request: pb.StartMeetingRequest, caller: Caller) -> pb.StartMeetingResponse:
-        origin = Task(user_id=caller.user.id, as_agent=request.shared, allowance=budgets.tree_tokens(self._directory))
+        origin = Task(user_id=caller.user.id, as_agent=request.shared)
         minutes = await self._convene(
             ids.derived("meeting", caller.user.id, request.request_id or ids.fresh()), request, origin
         )
@@ -153,6 +152,8 @@ class MeetingService:
             if heard and key not in minutes.request_ids:
                 minutes.request_ids.append(key)
                 floor.person_spoke(minutes, caller.user.name, text)
+                # The runs have the convener's rights, so after another's words shared files change only by approval.
+                minutes.origin.personal_data |= caller.user.id != minutes.origin.user_id
 
         await self._driver.change(minutes, speak)
         if not heard:

@@ -37,6 +37,8 @@ class AccessService:
     def _action(self, who: Principal, agent: Agent, action: Action, path: str) -> Decision:
         if action is Action.DELEGATE and path:
             return edges.decide_delegation(self._directory, who, [agent.spec.name], names.canonical(path))
+        if action is Action.MEET and path:
+            return edges.decide_invitation(self._directory, who, [agent.spec.name], names.canonical(path))
         home = access.home_of(who, agent)
         return access.decide(who, agent, action, paths.resolve(path, home) or home)
 

@@ -6,6 +6,8 @@ import random
 
 from coterie import budgets
 from coterie.internal.v1.journal_pb2 import STOP_DONE, STOP_LENGTH, Reply
+from coterie.rpc.calling import patiently
+from coterie.runs import tokens
 from coterie.v1.budgets_pb2 import UNIT_USD
 from coterie.v1.runs_pb2 import Usage
 from coterie_runner import prices
@@ -109,9 +111,19 @@ async def _attempt(turn: Turn, choice: Choice, endpoint: Endpoint, request: Requ
         turn.warnings += ledger.settle(reservation, key, usage)
 
 
+async def _check_tree(turn: Turn) -> None:
+    run, allowance = turn.state.run, turn.state.allowance
+    if allowance is not None and allowance <= 0:
+        raise RunFailed("the run has used up its share of its meeting's tokens", over_budget=True)
+    used = tokens(run.usage)
+    if run.root or run.children or run.meetings:
+        used = await patiently(lambda: turn.equipment.records.tree_tokens(run.root or run.id))
+    if used >= budgets.tree_tokens(turn.equipment.directory):
+        raise RunFailed("the token budget of this run tree is used up; `coterie budgets` shows it", over_budget=True)
+
+
 async def _reserve(turn: Turn, choice: Choice, request: Request) -> Reservation:
-    if turn.state.allowance <= 0:
-        raise RunFailed("the run has used up its share of the token budget of its run tree", over_budget=True)
+    await _check_tree(turn)
     if not (caps := budgets.covering(turn.equipment.directory, turn.user, turn.agent)):
         return []
     output = prices.settings_of(choice.provider, choice.model).max_output_tokens or _RESERVED_OUTPUT_TOKENS

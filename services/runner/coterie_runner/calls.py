@@ -79,7 +79,9 @@ def decline_calls(turn: Turn, why: str) -> None:
 
 def _record(turn: Turn, call: ToolCall, outcome: Outcome) -> None:
     result = ToolResult(call_id=call.id, name=call.name, text=outcome.text, is_error=outcome.is_error)
-    done = ToolDone(result=result, proposal=outcome.proposal, personal_data=outcome.personal_data, marks=outcome.marks)
+    done = ToolDone(
+        result=result, proposal=outcome.proposal, personal_data=turn.session.state.personal_data, marks=outcome.marks
+    )
     if child := outcome.child:
         done.MergeFrom(ToolDone(child_usage=child.tree_usage, child_proposals=child.proposals))
         done.personal_data |= child.saw_personal_data

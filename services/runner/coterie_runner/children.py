@@ -34,7 +34,7 @@ async def report(turn: Turn) -> None:
     child.CopyFrom(state.run)
     child.status = state.stopping.status if state.stopping else RUN_STATUS_COMPLETED
     child.error = state.stopping.error if state.stopping else ""
-    wake = Task(woken_by=child.id, follows=True, allowance=state.allowance)
+    wake = Task(woken_by=child.id, follows=True, root=child.root)
     wake.MergeFrom(state.accepted.wakes)
     wake.text = fenced("result", result_of(child), agent=child.agent, run=child.id)
     wake.personal_data = turn.session.state.personal_data

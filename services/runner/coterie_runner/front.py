@@ -74,8 +74,9 @@ class RunnerFront:
         updates = self._router.watch(request, caller)
         if request.detail == pb.DETAIL_TREE:
             run = await self._run(request.id, caller)
-            known = await self._records.outlines([child for child in run.children if child not in run.background])
-            running = [child.id for child in known if request.cursor.seq and not is_final(child.status)]
+            awaited = set(run.children) - set(run.background)
+            known = await self._descendants(run, caller) if awaited and request.cursor.seq else []
+            running = [child.id for child in known if child.id in awaited and not is_final(child.status)]
             updates = self._tree(updates, caller, request.cursor, running)
         async with aclosing(updates):
             async for update in updates:
@@ -86,13 +87,19 @@ class RunnerFront:
         return await self._router.call(request.id, lambda link: link.runner.CancelRun(request, metadata=credentials))
 
     async def GetRun(self, request: pb.GetRunRequest, caller: Caller) -> pb.GetRunResponse:
-        response = pb.GetRunResponse(run=await self._run(request.id, caller))
-        level = list(response.run.children) if request.with_descendants else []
-        while level and (room := limits.TREE_RUNS_SHOWN - len(response.descendants)):
-            found = self._readable(caller, await self._records.outlines(level[:room]))
-            response.descendants.extend(found)
-            level = [child for run in found for child in run.children]
-        return response
+        run = await self._run(request.id, caller)
+        return pb.GetRunResponse(
+            run=run, descendants=await self._descendants(run, caller) if request.with_descendants else ()
+        )
+
+    async def _descendants(self, run: pb.Run, caller: Caller) -> list[pb.Run]:
+        """Its children, the turns of its meetings, the runs that their results woke, and so on down."""
+        below, found = {run.id}, []
+        for other in await self._records.outlines(run.root or run.id, limits.TREE_RUNS_SHOWN):
+            if (other.parent or other.woken_by) in below and other.woken_by != run.id:
+                below.add(other.id)
+                found.append(other)
+        return self._readable(caller, found)
 
     def _histories(self, name: str, caller: Caller) -> tuple[str, list[str]]:
         """The agent to list, and whether its shared history is the caller's to read.

@@ -27,6 +27,7 @@ from coterie_runner.viewing import Viewer
 T = TypeVar("T")
 
 _TITLE_CHARS = 80
+_KEEP_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +102,8 @@ class Host:
         run = new.accepted.run
 
         async def accept(session: LiveSession) -> Found:
-            if found := await self._look_up(run.id):
+            may_be_repeat = run.id in session.state.accepted or session.state.start_seq > 1
+            if may_be_repeat and (found := await self._look_up(run.id)):
                 return found
             if new.by_person and len(session.state.runs) >= limits.INBOX_RUNS:
                 message = f"this session has {limits.INBOX_RUNS} messages waiting; try again when some are answered"
@@ -297,10 +299,22 @@ class Host:
             while run := next(iter(session.state.runs), None):
                 turn = self._turns[session.id] = self._turn(session, session.runs[run])
                 await loop.run_turn(turn)
+                if turn.state.run.meeting:
+                    self._keep(session)
         finally:
             session.driver = None
             if (last := self._turns.get(session.id)) and last.session is session:
                 del self._turns[session.id]
+
+    def _keep(self, session: LiveSession) -> None:
+        """Its next turn in a meeting is likely to come soon."""
+
+        def let_go() -> None:
+            session.holders -= 1
+            session.review()
+
+        session.holders += 1
+        asyncio.get_running_loop().call_later(_KEEP_SECONDS, let_go)
 
     def _stop(self, session: LiveSession, live: LiveRun, stopping: Stopping) -> None:
         session.stop(live, stopping)

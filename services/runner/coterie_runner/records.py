@@ -1,12 +1,27 @@
 """Sessions, journals and runs in SQL. Every append is fenced by the session's epoch."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, false, or_, select, true, update
+from sqlalchemy import (
+    BindParameter,
+    ColumnElement,
+    Connection,
+    bindparam,
+    case,
+    false,
+    func,
+    or_,
+    select,
+    true,
+    union_all,
+    update,
+)
 
 from coterie import ids
+from coterie.batching import Batched
 from coterie.internal.v1.journal_pb2 import Entry, SessionHeader
 from coterie.storage.database import Database, in_lists, starts_with
 from coterie.storage.listing import newest
@@ -21,6 +36,11 @@ _FENCE = (
     .with_for_update()
 )
 _STANDING = update(sessions).where(sessions.c.id == bindparam("session"))
+_ROOTS: BindParameter[Any] = bindparam("roots", expanding=True)
+_TREE_TOKENS = union_all(
+    select(runs.c.id, runs.c.tokens).where(runs.c.id.in_(_ROOTS)),
+    select(runs.c.root, func.sum(runs.c.tokens)).where(runs.c.root.in_(_ROOTS)).group_by(runs.c.root),
+)
 _SESSION = select(sessions).where(sessions.c.id == bindparam("id"))
 _RUN = select(runs).where(runs.c.id == bindparam("id"))
 
@@ -109,8 +129,9 @@ class Records:
         self._append = database.insert(entries).on_conflict_do_nothing()
         put_run = database.insert(runs)
         self._put_run = put_run.on_conflict_do_update(
-            index_elements=[runs.c.id], set_={"data": put_run.excluded.data, "last_seq": put_run.excluded.last_seq}
+            index_elements=[runs.c.id], set_={name: put_run.excluded[name] for name in ("data", "last_seq", "tokens")}
         )
+        self.tree_tokens = Batched(self._tree_tokens)
 
     async def commit(
         self, host: str, appends: Sequence[Append], also: Callable[[Connection], None] | None = None
@@ -172,20 +193,31 @@ class Records:
         row = await self.database.read(lambda connection: connection.execute(_RUN, {"id": run}).first())
         return StoredRun(Run.FromString(row.data), row.user_id, row.first_seq, row.last_seq) if row else None
 
-    async def outlines(self, wanted: Sequence[str]) -> list[Run]:
-        """These runs, in this order, without their texts."""
+    async def _tree_tokens(self, roots: list[str]) -> list[int]:
+        """What has been stored of each tree's spending."""
 
-        def query(connection: Connection) -> list[Run]:
-            found = {}
-            for some in in_lists(wanted):
-                for data in connection.scalars(select(runs.c.data).where(runs.c.id.in_(some))):
-                    run = Run.FromString(data)
-                    for field in ("input", "output", "proposals"):
-                        run.ClearField(field)
-                    found[run.id] = Run.FromString(run.SerializeToString())  # A cleared field keeps its memory.
-            return [found[run] for run in wanted if run in found]
+        def query(connection: Connection) -> Counter[str]:
+            totals: Counter[str] = Counter()
+            for some in in_lists(list(set(roots))):
+                for root, used in connection.execute(_TREE_TOKENS, {"roots": some}):
+                    totals[root] += int(used)
+            return totals
 
-        return await self.database.read(query) if wanted else []
+        totals = await self.database.read(query)
+        return [totals[root] for root in roots]
+
+    async def outlines(self, root: str, limit: int) -> list[Run]:
+        """The runs below the top of a tree, the oldest first, without their texts."""
+
+        def outline(data: bytes) -> Run:
+            run = Run.FromString(data)
+            run.input = run.output = ""
+            for proposal in run.proposals:
+                proposal.diff = ""
+            return Run.FromString(run.SerializeToString())  # A cleared field keeps its memory.
+
+        query = select(runs.c.data).where(runs.c.root == root).order_by(runs.c.created_at).limit(limit)
+        return await self.database.read(lambda connection: list(map(outline, connection.scalars(query))))
 
     async def entries_of(self, stored: StoredRun) -> list[Entry]:
         run = stored.run.id

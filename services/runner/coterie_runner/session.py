@@ -8,6 +8,7 @@ from typing import Any
 from coterie.background import Signal
 from coterie.errors import CoterieError, unavailable
 from coterie.internal.v1.journal_pb2 import Entry, SessionHeader, Stopping
+from coterie.runs import tokens
 from coterie.v1.runs_pb2 import RUN_STATUS_RUNNING, Cursor, Detail, Update, Usage
 from coterie_runner.beat import BEAT_SECONDS, until_next_beat
 from coterie_runner.records import Append, Row, Standing, StoredSession, session_row
@@ -166,6 +167,8 @@ class LiveSession:
             "shared": state.run.shared_with == [state.run.agent],
             "agent": state.run.agent,
             "created_at": state.entries[0].time,
+            "root": state.run.root or None,
+            "tokens": tokens(state.run.usage),
             "first_seq": state.entries[0].seq,
             "last_seq": state.entries[-1].seq,
             "data": state.run.SerializeToString(),

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from coterie import access, budgets, ids, limits, times
+from coterie import access, ids, limits, times
 from coterie.access import Action, AsAgent
 from coterie.errors import Code, CoterieError, hidden, invalid, not_found
 from coterie.internal.v1.journal_pb2 import STOP_DONE, Accepted, Message, Part, Reply, SessionHeader
@@ -14,7 +14,7 @@ from coterie_runner.host import NewRun
 from coterie_runner.turn import Equipment
 
 
-def _accepted(run: str, agent: str, user: User, text: str, allowance: int) -> Accepted:
+def _accepted(run: str, agent: str, user: User, text: str) -> Accepted:
     nothing = pb.Usage(cost_usd=0)
     described = pb.Run(
         id=run,
@@ -27,7 +27,7 @@ def _accepted(run: str, agent: str, user: User, text: str, allowance: int) -> Ac
         tree_usage=nothing,
         created_at=times.now(),
     )
-    return Accepted(run=described, user_id=user.id, allowance=allowance)
+    return Accepted(run=described, user_id=user.id)
 
 
 def digest_of(request: pb.StartRunRequest) -> str:
@@ -77,7 +77,7 @@ async def from_request(equipment: Equipment, request: pb.StartRunRequest, run: s
     name, who = agent.spec.name, access.principal_in_chat(user, agent)
     if stop := directory.stop_on(name):
         raise CoterieError(Code.FAILED_PRECONDITION, f"{emergency.describe(stop)}; `coterie resume` ends that")
-    accepted = _accepted(run, name, user, request.text, budgets.tree_tokens(directory))
+    accepted = _accepted(run, name, user, request.text)
     accepted.run.as_agent, accepted.run.test = isinstance(who, AsAgent), request.test
     if accepted.run.as_agent and not request.test:
         accepted.run.shared_with.append(name)
@@ -112,7 +112,7 @@ def check_session(equipment: Equipment, user: User, run: pb.Run, found: tuple[Se
 
 def from_task(equipment: Equipment, task: Task) -> NewRun:
     """The service that sends it has decided that it may start."""
-    accepted = _accepted(task.run, task.to, equipment.directory.users_by_id[task.user_id], task.text, task.allowance)
+    accepted = _accepted(task.run, task.to, equipment.directory.users_by_id[task.user_id], task.text)
     run = accepted.run
     run.parent, run.as_agent, run.test, run.saw_personal_data = (
         task.parent,
@@ -122,7 +122,9 @@ def from_task(equipment: Equipment, task: Task) -> NewRun:
     )
     run.shared_with.extend(task.shared_with)
     accepted.chain.extend(task.chain)
-    run.woken_by, run.meeting = task.woken_by, task.seating.meeting
+    run.root, run.woken_by, run.meeting = task.root, task.woken_by, task.seating.meeting
+    if task.HasField("allowance"):
+        accepted.allowance = task.allowance
     accepted.timeout_seconds = task.timeout_seconds
     _attach(accepted, task.attached)
     if task.HasField("wakes"):

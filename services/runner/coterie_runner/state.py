@@ -48,14 +48,12 @@ class RunState:
         # The calls of the last reply, until all have their results.
         self.calls: list[ToolCall] = []
         self.results: dict[str, ToolResult] = {}
-        self.children: dict[str, pb.Delegated] = {}
+        self.children: dict[str, runs_pb2.Child] = {}
         # The proposal of each call that has asked for approval, and the calls that got it.
         self.asked: dict[str, str] = {}
         self.approved: set[str] = set()
         # By path, the edits that this run has staged.
         self.staged: dict[str, StoredProposal] = {}
-        # The allowances of the children that it does not wait for.
-        self.given_away = 0
         # An emergency stop holds it.
         self.held = False
         self.stopping: pb.Stopping | None = None
@@ -75,10 +73,9 @@ class RunState:
         return call.id in self.children or (call.id in self.asked and call.id not in self.approved)
 
     @property
-    def allowance(self) -> int:
-        """The tokens that are neither used nor with a child."""
-        lent = sum(d.allowance for call, d in self.children.items() if not (call in self.results or d.child.background))
-        return self.accepted.allowance - tokens(self.run.tree_usage) - lent - self.given_away
+    def allowance(self) -> int | None:
+        """What is left of the tokens that a meeting gave it, or gave the run above it."""
+        return self.accepted.allowance - tokens(self.run.tree_usage) if self.accepted.HasField("allowance") else None
 
     def note(self, proposals: Iterable[Proposal]) -> None:
         room = max(_LISTED_PROPOSALS - len(self.run.proposals), 0)
@@ -112,6 +109,8 @@ class SessionState:
         self.personal_data = False
         # The agent of each run that it has delegated since `start_seq`.
         self.children: dict[str, str] = {}
+        # Every run since `start_seq`.
+        self.accepted: set[str] = set()
         # The runs that have not ended, in the order in which they will be answered.
         self.runs: dict[str, RunState] = {}
         for entry in entries:
@@ -122,6 +121,7 @@ class SessionState:
         kind = entry.WhichOneof("kind")
         if kind == "accepted":
             self.runs[entry.run] = RunState(entry)
+            self.accepted.add(entry.run)
         if (state := self.runs.get(entry.run)) is None:
             return None
         state.entries.append(entry)
@@ -135,12 +135,22 @@ class SessionState:
                 self.personal_data |= state.run.saw_personal_data
             case "reply":
                 self._replied(state, entry.reply)
-            case "delegated":
-                self._delegated(state, entry.delegated)
+            case "child":
+                self._delegated(state, entry.child)
             case "asked":
                 state.asked[entry.asked.call_id] = entry.asked.proposal.id
                 proposal = entry.asked.proposal
-                state.note([Proposal(id=proposal.id, agent=proposal.agent, path=proposal.path, kind=proposal.kind)])
+                state.note(
+                    [
+                        Proposal(
+                            id=proposal.id,
+                            agent=proposal.agent,
+                            path=proposal.path,
+                            kind=proposal.kind,
+                            status=proposal.status,
+                        )
+                    ]
+                )
             case "approved":
                 state.approved.add(entry.approved.call_id)
             case "tool_done":
@@ -156,7 +166,7 @@ class SessionState:
                 state.stopping = entry.stopping
             case "ended":
                 self._ended(state, entry)
-        if kind in ("delegated", "asked", "approved", "tool_done", "notice"):
+        if kind in ("child", "asked", "approved", "tool_done", "notice"):
             self._review_calls(state)
         if kind in ("reply", "checkpoint", "notice", "ended") and (body := getattr(entry, kind)).HasField("usage"):
             state.spend(body.usage)
@@ -176,16 +186,14 @@ class SessionState:
         self.personal_data |= reply.personal_data
         self._say(Message(reply=reply))
 
-    def _delegated(self, state: RunState, delegated: pb.Delegated) -> None:
-        child, run = delegated.child, state.run
-        state.children[child.call_id] = delegated
+    def _delegated(self, state: RunState, child: runs_pb2.Child) -> None:
+        run, state.children[child.call_id] = state.run, child
         if child.meeting:
             return run.meetings.append(child.meeting)
         run.children.append(child.run)
         self.children[child.run] = child.agent
         if child.background:
             run.background.append(child.run)
-            state.given_away += delegated.allowance
         return None
 
     def _answered(self, state: RunState, done: pb.ToolDone) -> None:

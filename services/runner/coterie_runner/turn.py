@@ -1,6 +1,8 @@
 """What the loop and the tools have at hand while they work on one run."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +16,7 @@ from coterie.internal.v1.journal_pb2 import Notice
 from coterie.storage.audit import AuditLog
 from coterie.tool_rights import TOOL_RIGHTS
 from coterie.v1.agents_pb2 import Agent
+from coterie.v1.files_pb2 import File
 from coterie.v1.people_pb2 import User
 from coterie.v1.runs_pb2 import ToolCall, Usage
 from coterie_runner.admission import Seat
@@ -65,6 +68,7 @@ class Turn:
         # Not yet recorded.
         self.warnings: list[str] = []
         self.compaction_is_futile = False
+        self._standing_by = 0
 
     # The person and the agent are looked up at each use, so that a change bites in the middle of a run.
     @property
@@ -108,13 +112,28 @@ class Turn:
 
     def keep_time(self) -> None:
         """A run that waits holds no seat, and its time limit stands still."""
-        live, waiting = self.live, self.state.waiting
+        live, waiting = self.live, self.state.waiting or self._standing_by > 0
         live.set_clock(running=not waiting)
         if waiting:
             self.seat.release()
         if live.scope and not self.state.stopping and not live.scope.expired():
             left = self.agent.spec.max_seconds - live.elapsed
             live.scope.reschedule(None if waiting else asyncio.get_running_loop().time() + left)
+
+    @contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """For a wait that the journal does not show."""
+        self._standing_by += 1
+        self.keep_time()
+        try:
+            yield
+        finally:
+            self._standing_by -= 1
+            self.keep_time()
+
+    def touch(self, file: File) -> None:
+        """Notes that a tool has looked at a file. Even an error can tell something of what a personal one holds."""
+        self.session.state.personal_data |= bool(file.digest) and file.path.startswith(("users/", "memory/personal/"))
 
     async def notice(self, text: str, usage: Usage | None = None) -> None:
         self.record(notice=Notice(text=text, usage=usage))

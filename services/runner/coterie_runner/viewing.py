@@ -91,9 +91,9 @@ class Viewer:
                 self._attempt, self._offset = "", 0
                 for call in calls_of(entry.reply) if self._wants_steps else ():
                     events.add(tool_call=call)
-            case "delegated" if self._wants_steps:
-                events.add(child=entry.delegated.child)
-            case "asked" if self._wants_steps:
+            case "child" if self._wants_steps:
+                events.add(child=entry.child)
+            case "asked":
                 events.add(proposal=entry.asked.proposal)
             case "tool_done" if self._wants_steps:
                 if entry.tool_done.proposal.edits or entry.tool_done.proposal.proposal.diff:

@@ -1,12 +1,11 @@
 """What a run starts out knowing, beyond its agent's own prompt: memory, and the person's context."""
 
-import asyncio
-
 from async_lru import alru_cache
 from sqlalchemy import Connection, bindparam, select, union_all
 
 from coterie import access, limits, memory, paths
 from coterie.access import Action, AsAgent, Principal
+from coterie.batching import Batched
 from coterie.errors import Code, CoterieError
 from coterie.fences import context_block, fenced
 from coterie.internal.v1.changes_pb2 import FileEdit, Notes
@@ -40,8 +39,7 @@ class NoteTaker:
         self._database = database
         self._blobs = blobs
         self._rows = rows
-        self._wanted: set[Key] = set()
-        self._next_read: asyncio.Task[dict[Key, list[Row]]] | None = None
+        self._read = Batched(self._read_all)
         self._tier_text = alru_cache(maxsize=1024)(self._write_tier)
         self._context_text = alru_cache(maxsize=128)(self._write_context)
 
@@ -91,20 +89,13 @@ class NoteTaker:
             if error.code is Code.UNAVAILABLE:
                 raise
 
-    async def _read(self, key: Key) -> list[Row]:
-        """Runs that begin together share one trip to the database."""
-        self._wanted.add(key)
-        self._next_read = self._next_read or asyncio.create_task(self._read_wanted())
-        return (await asyncio.shield(self._next_read))[key]
-
-    async def _read_wanted(self) -> dict[Key, list[Row]]:
-        wanted, self._wanted, self._next_read = self._wanted, set(), None
-
+    async def _read_all(self, keys: list[Key]) -> list[list[Row]]:
         def query(connection: Connection, key: Key) -> list[Row]:
             values = dict(zip(_NAMES, key, strict=True), end=key[-1][:-1] + "0")
             return [(path, digest, size) for path, digest, size in connection.execute(_ROWS, values)]
 
-        return await self._database.read(lambda connection: {key: query(connection, key) for key in wanted})
+        found = await self._database.read(lambda connection: {key: query(connection, key) for key in set(keys)})
+        return [found[key] for key in keys]
 
     async def _write_tier(self, scope: MemoryScope.ValueType, rows: tuple[Row, ...]) -> str:
         contents = await self._blobs.whole({digest for _, digest, _ in rows})

@@ -64,10 +64,19 @@ class ProposalService:
         if stored.proposal.kind == pb.PROPOSAL_KIND_MEMORY:
             return access.decide_memory(user, agent, stored.scope, Action.REMEMBER)
         decisions = [access.decide(user, agent, Action.WRITE, edit.new.path) for edit in stored.edits]
-        return min(decisions, key=bool)
+        return min(decisions, key=bool, default=Decision(False, "it changes nothing"))
 
     def _may_see(self, user: User, stored: StoredProposal) -> bool:
         return stored.user_id == user.id or (stored.proposal.shared and bool(self._right(user, stored)))
+
+    async def _shown(self, user: User, stored: StoredProposal, most: int | None = None) -> pb.Proposal:
+        """A diff quotes files, so it is only for someone who may still read them."""
+        agent = self._directory.agents[stored.proposal.agent]
+        if stored.scope:
+            readable = bool(access.decide_memory(user, agent, stored.scope, Action.RECALL))
+        else:
+            readable = all(access.decide(user, agent, Action.READ, edit.new.path) for edit in stored.edits)
+        return await self._proposals.shown(stored, most) if readable else stored.proposal
 
     async def _get(self, proposal: str, user: User) -> StoredProposal:
         stored = await self._proposals.get(proposal) if proposal.isprintable() else None
@@ -115,7 +124,7 @@ class ProposalService:
             # A host that misses this finds out by itself a little later.
             credentials = self._router.credentials
             await self._router.ask_all(lambda link: link.host.Nudge(NudgeRequest(), metadata=credentials, timeout=1))
-        return [await self._proposals.shown(stored, limits.DIFF_BYTES // len(decided)) for stored in decided]
+        return [await self._shown(user, stored, limits.DIFF_BYTES // len(decided)) for stored in decided]
 
     async def _edit_definitions(
         self, due: Sequence[StoredProposal], caller: Caller, to: Status, change: Callable[[Connection], object]
@@ -143,11 +152,11 @@ class ProposalService:
         fetch = partial(self._proposals.newest, user.id, agent, not request.all)
         visible = await paging.filtered(fetch, partial(self._may_see, user), request.page_token, size)
         found, token = paging.page(visible, size)
-        shown = [await self._proposals.shown(stored, limits.DIFF_BYTES) for stored in found]
+        shown = [await self._shown(user, stored, limits.DIFF_BYTES) for stored in found]
         return pb.ListProposalsResponse(proposals=shown, next_page_token=token)
 
     async def GetProposal(self, request: pb.GetProposalRequest, caller: Caller) -> pb.GetProposalResponse:
-        return pb.GetProposalResponse(proposal=await self._proposals.shown(await self._get(request.id, caller.user)))
+        return pb.GetProposalResponse(proposal=await self._shown(caller.user, await self._get(request.id, caller.user)))
 
     async def ApproveProposals(
         self, request: pb.ApproveProposalsRequest, caller: Caller
@@ -178,5 +187,5 @@ class ProposalService:
             return stored
 
         return pb.ShareProposalResponse(
-            proposal=await self._proposals.shown(await self._proposals.database.write(change))
+            proposal=await self._shown(caller.user, await self._proposals.database.write(change))
         )

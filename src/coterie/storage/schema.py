@@ -54,6 +54,9 @@ runs = Table(
     Column("agent", Text, nullable=False),
     Column("shared", Boolean, nullable=False),
     Column("created_at", BigInteger, nullable=False),
+    # Null for the top of a tree.
+    Column("root", Text),
+    Column("tokens", BigInteger, nullable=False),
     Column("first_seq", BigInteger, nullable=False),
     Column("last_seq", BigInteger, nullable=False),
     Column("data", LargeBinary, nullable=False),
@@ -61,6 +64,8 @@ runs = Table(
     Index("runs_by_agent", "user_id", "agent", "created_at", "id"),
 )
 
+in_a_tree = runs.c.root.is_not(None)
+Index("runs_by_root", runs.c.root, runs.c.tokens, sqlite_where=in_a_tree, postgresql_where=in_a_tree)
 for table in (sessions, runs):
     shared = table.c.shared == true()
     order = (table.c.agent, table.c.created_at, table.c.id)

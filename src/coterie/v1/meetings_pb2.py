@@ -22,47 +22,48 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from coterie.v1 import proposals_pb2 as coterie_dot_v1_dot_proposals__pb2
 from coterie.v1 import runs_pb2 as coterie_dot_v1_dot_runs__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63oterie/v1/meetings.proto\x12\ncoterie.v1\x1a\x15\x63oterie/v1/runs.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"S\n\x0bMeetingTurn\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x06person\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\n\n\x02to\x18\x04 \x03(\t\x12\x0b\n\x03run\x18\x05 \x01(\t\"\x9d\x04\n\x07Meeting\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x13\n\x0b\x66\x61\x63ilitator\x18\x03 \x01(\t\x12\x14\n\x0cparticipants\x18\x04 \x03(\t\x12)\n\x06\x66ormat\x18\x05 \x01(\x0e\x32\x19.coterie.v1.MeetingFormat\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x13\n\x06parent\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bshared_with\x18\x08 \x03(\t\x12\x0c\n\x04test\x18\t \x01(\x08\x12%\n\x06status\x18\n \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\x0e\n\x06\x65nding\x18\x0b \x01(\t\x12&\n\x05turns\x18\x0c \x03(\x0b\x32\x17.coterie.v1.MeetingTurn\x12)\n\x08speaking\x18\r \x03(\x0b\x32\x17.coterie.v1.MeetingTurn\x12\x0f\n\x07summary\x18\x0e \x01(\t\x12\x11\n\tdecisions\x18\x0f \x03(\t\x12\x14\n\x0c\x61\x63tion_items\x18\x10 \x03(\t\x12 \n\x05usage\x18\x11 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x11\n\tmax_turns\x18\x12 \x01(\x05\x12\x13\n\x0bmax_seconds\x18\x13 \x01(\x05\x12\x12\n\nmax_tokens\x18\x14 \x01(\x03\x12.\n\ncreated_at\x18\x15 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\t\n\x07_parent\"\xe8\x01\n\x13StartMeetingRequest\x12\x13\n\x0b\x66\x61\x63ilitator\x18\x01 \x01(\t\x12\x14\n\x0cparticipants\x18\x02 \x03(\t\x12\r\n\x05topic\x18\x03 \x01(\t\x12)\n\x06\x66ormat\x18\x04 \x01(\x0e\x32\x19.coterie.v1.MeetingFormat\x12\x0e\n\x06shared\x18\x05 \x01(\x08\x12\x0c\n\x04test\x18\x06 \x01(\x08\x12\x11\n\tmax_turns\x18\x07 \x01(\x05\x12\x13\n\x0bmax_seconds\x18\x08 \x01(\x05\x12\x12\n\nmax_tokens\x18\t \x01(\x03\x12\x12\n\nrequest_id\x18\n \x01(\t\"<\n\x14StartMeetingResponse\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"0\n\x13WatchMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x05\";\n\x14WatchMeetingResponse\x12#\n\x06update\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"\x1f\n\x11GetMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x12GetMeetingResponse\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"<\n\x13ListMeetingsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListMeetingsResponse\x12%\n\x08meetings\x18\x01 \x03(\x0b\x32\x13.coterie.v1.Meeting\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x15SpeakInMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x18\n\x16SpeakInMeetingResponse\"\x1f\n\x11\x45ndMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x14\n\x12\x45ndMeetingResponse*o\n\rMeetingFormat\x12\x1e\n\x1aMEETING_FORMAT_UNSPECIFIED\x10\x00\x12\x1e\n\x1aMEETING_FORMAT_FACILITATED\x10\x01\x12\x1e\n\x1aMEETING_FORMAT_ROUND_ROBIN\x10\x02\x32\xfe\x03\n\x0eMeetingService\x12Q\n\x0cStartMeeting\x12\x1f.coterie.v1.StartMeetingRequest\x1a .coterie.v1.StartMeetingResponse\x12S\n\x0cWatchMeeting\x12\x1f.coterie.v1.WatchMeetingRequest\x1a .coterie.v1.WatchMeetingResponse0\x01\x12K\n\nGetMeeting\x12\x1d.coterie.v1.GetMeetingRequest\x1a\x1e.coterie.v1.GetMeetingResponse\x12Q\n\x0cListMeetings\x12\x1f.coterie.v1.ListMeetingsRequest\x1a .coterie.v1.ListMeetingsResponse\x12W\n\x0eSpeakInMeeting\x12!.coterie.v1.SpeakInMeetingRequest\x1a\".coterie.v1.SpeakInMeetingResponse\x12K\n\nEndMeeting\x12\x1d.coterie.v1.EndMeetingRequest\x1a\x1e.coterie.v1.EndMeetingResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63oterie/v1/meetings.proto\x12\ncoterie.v1\x1a\x1a\x63oterie/v1/proposals.proto\x1a\x15\x63oterie/v1/runs.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"S\n\x0bMeetingTurn\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x06person\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\n\n\x02to\x18\x04 \x03(\t\x12\x0b\n\x03run\x18\x05 \x01(\t\"\xc6\x04\n\x07Meeting\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x13\n\x0b\x66\x61\x63ilitator\x18\x03 \x01(\t\x12\x14\n\x0cparticipants\x18\x04 \x03(\t\x12)\n\x06\x66ormat\x18\x05 \x01(\x0e\x32\x19.coterie.v1.MeetingFormat\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x13\n\x06parent\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bshared_with\x18\x08 \x03(\t\x12\x0c\n\x04test\x18\t \x01(\x08\x12%\n\x06status\x18\n \x01(\x0e\x32\x15.coterie.v1.RunStatus\x12\x0e\n\x06\x65nding\x18\x0b \x01(\t\x12&\n\x05turns\x18\x0c \x03(\x0b\x32\x17.coterie.v1.MeetingTurn\x12)\n\x08speaking\x18\r \x03(\x0b\x32\x17.coterie.v1.MeetingTurn\x12\x0f\n\x07summary\x18\x0e \x01(\t\x12\x11\n\tdecisions\x18\x0f \x03(\t\x12\x14\n\x0c\x61\x63tion_items\x18\x10 \x03(\t\x12 \n\x05usage\x18\x11 \x01(\x0b\x32\x11.coterie.v1.Usage\x12\x11\n\tmax_turns\x18\x12 \x01(\x05\x12\x13\n\x0bmax_seconds\x18\x13 \x01(\x05\x12\x12\n\nmax_tokens\x18\x14 \x01(\x03\x12.\n\ncreated_at\x18\x15 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\tproposals\x18\x16 \x03(\x0b\x32\x14.coterie.v1.ProposalB\t\n\x07_parent\"\xe8\x01\n\x13StartMeetingRequest\x12\x13\n\x0b\x66\x61\x63ilitator\x18\x01 \x01(\t\x12\x14\n\x0cparticipants\x18\x02 \x03(\t\x12\r\n\x05topic\x18\x03 \x01(\t\x12)\n\x06\x66ormat\x18\x04 \x01(\x0e\x32\x19.coterie.v1.MeetingFormat\x12\x0e\n\x06shared\x18\x05 \x01(\x08\x12\x0c\n\x04test\x18\x06 \x01(\x08\x12\x11\n\tmax_turns\x18\x07 \x01(\x05\x12\x13\n\x0bmax_seconds\x18\x08 \x01(\x05\x12\x12\n\nmax_tokens\x18\t \x01(\x03\x12\x12\n\nrequest_id\x18\n \x01(\t\"<\n\x14StartMeetingResponse\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"0\n\x13WatchMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x05\";\n\x14WatchMeetingResponse\x12#\n\x06update\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"\x1f\n\x11GetMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x12GetMeetingResponse\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\"<\n\x13ListMeetingsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListMeetingsResponse\x12%\n\x08meetings\x18\x01 \x03(\x0b\x32\x13.coterie.v1.Meeting\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x15SpeakInMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x18\n\x16SpeakInMeetingResponse\"\x1f\n\x11\x45ndMeetingRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x14\n\x12\x45ndMeetingResponse*o\n\rMeetingFormat\x12\x1e\n\x1aMEETING_FORMAT_UNSPECIFIED\x10\x00\x12\x1e\n\x1aMEETING_FORMAT_FACILITATED\x10\x01\x12\x1e\n\x1aMEETING_FORMAT_ROUND_ROBIN\x10\x02\x32\xfe\x03\n\x0eMeetingService\x12Q\n\x0cStartMeeting\x12\x1f.coterie.v1.StartMeetingRequest\x1a .coterie.v1.StartMeetingResponse\x12S\n\x0cWatchMeeting\x12\x1f.coterie.v1.WatchMeetingRequest\x1a .coterie.v1.WatchMeetingResponse0\x01\x12K\n\nGetMeeting\x12\x1d.coterie.v1.GetMeetingRequest\x1a\x1e.coterie.v1.GetMeetingResponse\x12Q\n\x0cListMeetings\x12\x1f.coterie.v1.ListMeetingsRequest\x1a .coterie.v1.ListMeetingsResponse\x12W\n\x0eSpeakInMeeting\x12!.coterie.v1.SpeakInMeetingRequest\x1a\".coterie.v1.SpeakInMeetingResponse\x12K\n\nEndMeeting\x12\x1d.coterie.v1.EndMeetingRequest\x1a\x1e.coterie.v1.EndMeetingResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'coterie.v1.meetings_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MEETINGFORMAT']._serialized_start=1529
-  _globals['_MEETINGFORMAT']._serialized_end=1640
-  _globals['_MEETINGTURN']._serialized_start=97
-  _globals['_MEETINGTURN']._serialized_end=180
-  _globals['_MEETING']._serialized_start=183
-  _globals['_MEETING']._serialized_end=724
-  _globals['_STARTMEETINGREQUEST']._serialized_start=727
-  _globals['_STARTMEETINGREQUEST']._serialized_end=959
-  _globals['_STARTMEETINGRESPONSE']._serialized_start=961
-  _globals['_STARTMEETINGRESPONSE']._serialized_end=1021
-  _globals['_WATCHMEETINGREQUEST']._serialized_start=1023
-  _globals['_WATCHMEETINGREQUEST']._serialized_end=1071
-  _globals['_WATCHMEETINGRESPONSE']._serialized_start=1073
-  _globals['_WATCHMEETINGRESPONSE']._serialized_end=1132
-  _globals['_GETMEETINGREQUEST']._serialized_start=1134
-  _globals['_GETMEETINGREQUEST']._serialized_end=1165
-  _globals['_GETMEETINGRESPONSE']._serialized_start=1167
-  _globals['_GETMEETINGRESPONSE']._serialized_end=1225
-  _globals['_LISTMEETINGSREQUEST']._serialized_start=1227
-  _globals['_LISTMEETINGSREQUEST']._serialized_end=1287
-  _globals['_LISTMEETINGSRESPONSE']._serialized_start=1289
-  _globals['_LISTMEETINGSRESPONSE']._serialized_end=1375
-  _globals['_SPEAKINMEETINGREQUEST']._serialized_start=1377
-  _globals['_SPEAKINMEETINGREQUEST']._serialized_end=1446
-  _globals['_SPEAKINMEETINGRESPONSE']._serialized_start=1448
-  _globals['_SPEAKINMEETINGRESPONSE']._serialized_end=1472
-  _globals['_ENDMEETINGREQUEST']._serialized_start=1474
-  _globals['_ENDMEETINGREQUEST']._serialized_end=1505
-  _globals['_ENDMEETINGRESPONSE']._serialized_start=1507
-  _globals['_ENDMEETINGRESPONSE']._serialized_end=1527
-  _globals['_MEETINGSERVICE']._serialized_start=1643
-  _globals['_MEETINGSERVICE']._serialized_end=2153
+  _globals['_MEETINGFORMAT']._serialized_start=1598
+  _globals['_MEETINGFORMAT']._serialized_end=1709
+  _globals['_MEETINGTURN']._serialized_start=125
+  _globals['_MEETINGTURN']._serialized_end=208
+  _globals['_MEETING']._serialized_start=211
+  _globals['_MEETING']._serialized_end=793
+  _globals['_STARTMEETINGREQUEST']._serialized_start=796
+  _globals['_STARTMEETINGREQUEST']._serialized_end=1028
+  _globals['_STARTMEETINGRESPONSE']._serialized_start=1030
+  _globals['_STARTMEETINGRESPONSE']._serialized_end=1090
+  _globals['_WATCHMEETINGREQUEST']._serialized_start=1092
+  _globals['_WATCHMEETINGREQUEST']._serialized_end=1140
+  _globals['_WATCHMEETINGRESPONSE']._serialized_start=1142
+  _globals['_WATCHMEETINGRESPONSE']._serialized_end=1201
+  _globals['_GETMEETINGREQUEST']._serialized_start=1203
+  _globals['_GETMEETINGREQUEST']._serialized_end=1234
+  _globals['_GETMEETINGRESPONSE']._serialized_start=1236
+  _globals['_GETMEETINGRESPONSE']._serialized_end=1294
+  _globals['_LISTMEETINGSREQUEST']._serialized_start=1296
+  _globals['_LISTMEETINGSREQUEST']._serialized_end=1356
+  _globals['_LISTMEETINGSRESPONSE']._serialized_start=1358
+  _globals['_LISTMEETINGSRESPONSE']._serialized_end=1444
+  _globals['_SPEAKINMEETINGREQUEST']._serialized_start=1446
+  _globals['_SPEAKINMEETINGREQUEST']._serialized_end=1515
+  _globals['_SPEAKINMEETINGRESPONSE']._serialized_start=1517
+  _globals['_SPEAKINMEETINGRESPONSE']._serialized_end=1541
+  _globals['_ENDMEETINGREQUEST']._serialized_start=1543
+  _globals['_ENDMEETINGREQUEST']._serialized_end=1574
+  _globals['_ENDMEETINGRESPONSE']._serialized_start=1576
+  _globals['_ENDMEETINGRESPONSE']._serialized_end=1596
+  _globals['_MEETINGSERVICE']._serialized_start=1712
+  _globals['_MEETINGSERVICE']._serialized_end=2222
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from coterie.v1 import proposals_pb2 as _proposals_pb2
 from coterie.v1 import runs_pb2 as _runs_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -102,6 +103,7 @@ class Meeting(_message.Message):
     MAX_SECONDS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     topic: _builtins.str
     facilitator: _builtins.str
@@ -140,6 +142,10 @@ class Meeting(_message.Message):
     def usage(self) -> _runs_pb2.Usage: ...
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[_proposals_pb2.Proposal]:
+        """What its turns staged or changed, as in Run."""
+
     def __init__(
         self,
         *,
@@ -164,10 +170,11 @@ class Meeting(_message.Message):
         max_seconds: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        proposals: _abc.Iterable[_proposals_pb2.Proposal] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "created_at", b"created_at", "parent", b"parent", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "action_items", b"action_items", "created_at", b"created_at", "decisions", b"decisions", "ending", b"ending", "facilitator", b"facilitator", "format", b"format", "id", b"id", "max_seconds", b"max_seconds", "max_tokens", b"max_tokens", "max_turns", b"max_turns", "parent", b"parent", "participants", b"participants", "shared_with", b"shared_with", "speaking", b"speaking", "status", b"status", "summary", b"summary", "test", b"test", "topic", b"topic", "turns", b"turns", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "action_items", b"action_items", "created_at", b"created_at", "decisions", b"decisions", "ending", b"ending", "facilitator", b"facilitator", "format", b"format", "id", b"id", "max_seconds", b"max_seconds", "max_tokens", b"max_tokens", "max_turns", b"max_turns", "parent", b"parent", "participants", b"participants", "proposals", b"proposals", "shared_with", b"shared_with", "speaking", b"speaking", "status", b"status", "summary", b"summary", "test", b"test", "topic", b"topic", "turns", b"turns", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parent: _TypeAlias = _typing.Literal["parent"]  # noqa: Y015
     _WhichOneofArgType__parent: _TypeAlias = _typing.Literal["_parent", b"_parent"]  # noqa: Y015

@@ -57,7 +57,7 @@ class _DetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Detail.ValueTy
     DETAIL_UNSPECIFIED: _Detail.ValueType  # 0
     """As DETAIL_RUN."""
     DETAIL_OUTCOME: _Detail.ValueType  # 1
-    """Only `accepted` and `finished`."""
+    """Only `accepted`, `finished`, and the `proposal` of a call that waits for approval."""
     DETAIL_TEXT: _Detail.ValueType  # 2
     """Those, and `text`, `discard` and `message_end`."""
     DETAIL_RUN: _Detail.ValueType  # 3
@@ -72,7 +72,7 @@ class Detail(_Detail, metaclass=_DetailEnumTypeWrapper): ...
 DETAIL_UNSPECIFIED: Detail.ValueType  # 0
 """As DETAIL_RUN."""
 DETAIL_OUTCOME: Detail.ValueType  # 1
-"""Only `accepted` and `finished`."""
+"""Only `accepted`, `finished`, and the `proposal` of a call that waits for approval."""
 DETAIL_TEXT: Detail.ValueType  # 2
 """Those, and `text`, `discard` and `message_end`."""
 DETAIL_RUN: Detail.ValueType  # 3
@@ -157,6 +157,7 @@ class Run(_message.Message):
     MEETINGS_FIELD_NUMBER: _builtins.int
     MEETING_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session: _builtins.str
     agent: _builtins.str
@@ -184,6 +185,8 @@ class Run(_message.Message):
     """Its input is the result of this child."""
     meeting: _builtins.str
     """The meeting in which it is a turn, and what it did there besides speaking."""
+    root: _builtins.str
+    """The run or meeting at the top of its tree. Empty if that is this run."""
     @_builtins.property
     def children(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -260,10 +263,11 @@ class Run(_message.Message):
         meetings: _abc.Iterable[_builtins.str] | None = ...,
         meeting: _builtins.str = ...,
         move: Global___MeetingMove | None = ...,
+        root: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "move", b"move", "parent", b"parent", "tree_usage", b"tree_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "as_agent", b"as_agent", "attachments", b"attachments", "background", b"background", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "files", b"files", "id", b"id", "input", b"input", "meeting", b"meeting", "meetings", b"meetings", "model", b"model", "move", b"move", "output", b"output", "over_budget", b"over_budget", "parent", b"parent", "proposals", b"proposals", "request_digest", b"request_digest", "saw_personal_data", b"saw_personal_data", "session", b"session", "shared_with", b"shared_with", "status", b"status", "test", b"test", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user", "warnings", b"warnings", "woken_by", b"woken_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_parent", b"_parent", "agent", b"agent", "as_agent", b"as_agent", "attachments", b"attachments", "background", b"background", "children", b"children", "created_at", b"created_at", "ended_at", b"ended_at", "error", b"error", "files", b"files", "id", b"id", "input", b"input", "meeting", b"meeting", "meetings", b"meetings", "model", b"model", "move", b"move", "output", b"output", "over_budget", b"over_budget", "parent", b"parent", "proposals", b"proposals", "request_digest", b"request_digest", "root", b"root", "saw_personal_data", b"saw_personal_data", "session", b"session", "shared_with", b"shared_with", "status", b"status", "test", b"test", "tree_usage", b"tree_usage", "truncated", b"truncated", "usage", b"usage", "user", b"user", "warnings", b"warnings", "woken_by", b"woken_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
@@ -843,7 +847,7 @@ class GetRunResponse(_message.Message):
     def run(self) -> Global___Run: ...
     @_builtins.property
     def descendants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run]:
-        """Those that the caller may see, level by level, without their texts. At most 10,000."""
+        """Those that the caller may see, the oldest first, without their texts. At most 10,000."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ def can_i(agent: str, action: str, path: str, as_json: bool) -> None:
     """Say whether you may do something with AGENT, and why. It exits with 1 if not.
 
     ACTION is see, chat, read, write, recall, remember, delegate, meet, manage, or the name of a tool.
-    PATH is a file, or for delegate a colleague.
+    PATH is a file, or for delegate and meet another agent.
     """
     answer = Client().access.check_access(pb.CheckAccessRequest(agent=agent, action=action, path=path))
     show(as_json, plain(answer), f"{'yes' if answer.allowed else 'no'}: {answer.reason}")

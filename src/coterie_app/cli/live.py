@@ -23,7 +23,7 @@ def describe_usage(usage: Usage) -> str:
     return f"{about}{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost}"
 
 
-def _describe(proposal: Proposal) -> str:
+def describe_proposal(proposal: Proposal) -> str:
     if proposal.status == PROPOSAL_STATUS_TEST:
         return f"* a real run would have done this:\n{proposal.diff.rstrip()}"
     if proposal.status != PROPOSAL_STATUS_PENDING:
@@ -94,7 +94,7 @@ class LiveView:
             self._depths[event.child.run] = self._depths.get(run, 1) + 1
             self.step(f"started (run {event.child.run})", event.child.run)
         elif kind == "proposal":
-            self.step(_describe(event.proposal), run)
+            self.step(describe_proposal(event.proposal), run)
         elif kind == "notice":
             self.step(f"! {event.notice}", run)
         elif kind == "finished":

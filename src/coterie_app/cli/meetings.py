@@ -9,7 +9,7 @@ from coterie import ids
 from coterie.client import Client
 from coterie.v1 import meetings_pb2 as pb
 from coterie.v1.runs_pb2 import RUN_STATUS_COMPLETED
-from coterie_app.cli.live import describe_usage
+from coterie_app.cli.live import describe_proposal, describe_usage
 from coterie_app.cli.output import json_option, limit_option, note, pages, plain, show, show_table
 
 _id_argument = click.argument("meeting", metavar="ID")
@@ -46,6 +46,8 @@ def _attend(client: Client, meeting: str, as_json: bool, *, ends_it: bool) -> No
                     shown += 1
                     if not as_json:
                         show(False, None, _turn(turn))
+                    elif not (turn.agent or turn.person):
+                        note(turn.text)
             break
         except KeyboardInterrupt:
             if not ends_it:
@@ -56,6 +58,8 @@ def _attend(client: Client, meeting: str, as_json: bool, *, ends_it: bool) -> No
     ended = client.meetings.get_meeting(pb.GetMeetingRequest(id=meeting)).meeting
     show(as_json, _described(ended), _conclusion(ended))
     if not as_json:
+        for proposal in ended.proposals:
+            note(f"{describe_proposal(proposal)} ({proposal.agent})")
         note(f"[meeting {ended.id}: {describe_usage(ended.usage)}]")
     held = any(turn.agent for turn in ended.turns)
     if not held:

@@ -7,6 +7,7 @@ import click
 from coterie.client import Client
 from coterie.errors import invalid
 from coterie.v1 import proposals_pb2 as pb
+from coterie.v1.runs_pb2 import GetRunRequest
 from coterie_app.cli.output import json_option, pages, plain, show, show_table
 
 _agent_option = click.option("--agent", default="", help="Only those of this agent.")
@@ -18,7 +19,11 @@ def _listed(client: Client, agent: str, everything: bool = False) -> list[pb.Pro
 
 
 def _chosen(client: Client, ids: Iterable[str], run: str) -> list[str]:
-    chosen = [*map(str.strip, ids), *(p.id for p in (_listed(client, "") if run else ()) if p.run == run.strip())]
+    chosen = list(map(str.strip, ids))
+    if run:
+        tree = client.runner.get_run(GetRunRequest(id=run.strip(), with_descendants=True))
+        runs = {each.id for each in (tree.run, *tree.descendants)}
+        chosen += (proposal.id for proposal in _listed(client, "") if proposal.run in runs)
     if not chosen:
         if run:
             raise invalid("that run has no proposal waiting")
@@ -33,7 +38,7 @@ def _report(as_json: bool, decided: Iterable[pb.Proposal]) -> None:
 
 
 def _deciding(command: Callable[..., None]) -> Callable[..., None]:
-    run = click.option("--run", default="", metavar="ID", help="All that this run staged.")
+    run = click.option("--run", default="", metavar="ID", help="All that this run and its descendants staged.")
     return click.argument("ids", metavar="[ID]...", nargs=-1)(run(json_option(command)))
 
 

@@ -14,8 +14,10 @@ import click
 from coterie import ids, limits
 from coterie.client import Client
 from coterie.errors import Code, CoterieError, invalid
+from coterie.runs import add_usage
 from coterie.v1 import runs_pb2 as pb
 from coterie.v1.agents_pb2 import GetAgentRequest
+from coterie.v1.proposals_pb2 import PROPOSAL_KIND_CALL
 from coterie_app.cli.live import LiveView, describe_usage, status_of
 from coterie_app.cli.output import json_option, limit_option, note, pages, plain, read_text, show, show_table
 
@@ -45,18 +47,34 @@ def _tree(client: Client, run: str) -> pb.GetRunResponse:
 
 
 def _plain(tree: pb.GetRunResponse) -> dict[str, Any]:
-    keys = ("id", "agent", "parent", "children", "status", "error", "usage", "tree_usage", "created_at", "ended_at")
+    keys = (
+        "id",
+        "agent",
+        "parent",
+        "children",
+        "meeting",
+        "woken_by",
+        "status",
+        "error",
+        "usage",
+        "tree_usage",
+        "created_at",
+        "ended_at",
+    )
     return plain(tree.run) | {
         "descendants": [{key: about[key] for key in keys} for about in map(plain, tree.descendants)]
     }
 
 
-def _outline(run: pb.Run, known: dict[str, pb.Run], depth: int = 0) -> Iterator[str]:
+def _outline(run: pb.Run, below: dict[str, list[pb.Run]], depth: int = 0) -> Iterator[str]:
     end = run.ended_at.ToMicroseconds() / 1e6 or time.time()
     seconds = end - run.created_at.ToMicroseconds() / 1e6
     yield f"{'  ' * depth}{run.agent} {run.id}: {status_of(run)}, {seconds:.1f} s, {describe_usage(run.usage)}"
-    for child in (known[child] for child in run.children if child in known):
-        yield from _outline(child, known, depth + 1)
+    if run.status == pb.RUN_STATUS_WAITING:
+        calls = [proposal for proposal in run.proposals if proposal.kind == PROPOSAL_KIND_CALL]
+        yield from (f"{'  ' * depth}  asked for approval: coterie proposals show {call.id}" for call in calls)
+    for child in below.get(run.id, ()):
+        yield from _outline(child, below, depth + 1)
 
 
 def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as_json: bool) -> pb.Run:
@@ -65,7 +83,7 @@ def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as
     view, run = LiveView(), pb.Run()
     try:
         for event in client.events(request):
-            if not as_json:
+            if not as_json or event.HasField("proposal"):
                 view.show(event)
             if not event.run and event.WhichOneof("kind") in ("accepted", "finished"):
                 run = event.finished if event.HasField("finished") else event.accepted
@@ -75,7 +93,7 @@ def _follow(client: Client, request: pb.StartRunRequest | pb.WatchRunRequest, as
         view.step("cancelling")
         run = client.runner.cancel_run(pb.CancelRunRequest(id=run.id)).run
     if as_json:
-        show(True, _plain(_tree(client, run.id) if run.children else pb.GetRunResponse(run=run)), "")
+        show(True, _plain(_tree(client, run.id) if run.children or run.meetings else pb.GetRunResponse(run=run)), "")
     else:
         if run.background and run.status == pb.RUN_STATUS_COMPLETED:
             view.step(
@@ -95,7 +113,11 @@ def _require_success(run: pb.Run) -> None:
 
 
 def _describe(tree: pb.GetRunResponse) -> str:
-    run, known = tree.run, {descendant.id: descendant for descendant in tree.descendants}
+    run, total = tree.run, pb.Usage(cost_usd=0)
+    below: dict[str, list[pb.Run]] = {}
+    for each in (run, *tree.descendants):
+        below.setdefault(each.parent or each.woken_by, []).append(each)
+        add_usage(total, each.usage)
     facts = {
         "run": run.id,
         "session": run.session,
@@ -104,9 +126,9 @@ def _describe(tree: pb.GetRunResponse) -> str:
         "status": status_of(run),
         "model": run.model,
         "usage": describe_usage(run.usage),
-        "with children": run.children and describe_usage(run.tree_usage),
+        "whole tree": tree.descendants and describe_usage(total),
         "parent": run.parent,
-        "tree": known and "".join(f"\n  {line}" for line in _outline(run, known)),
+        "tree": tree.descendants and "".join(f"\n  {line}" for line in _outline(run, below)),
         "meetings": " ".join(run.meetings),
         "test": run.test and "nothing was written",
         "attachments": ", ".join(run.attachments),

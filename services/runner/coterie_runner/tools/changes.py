@@ -44,8 +44,7 @@ def _build(turn: Turn, call: ToolCall, plan: Plan, scope: MemoryScope.ValueType)
             for edit in earlier[0].edits:
                 edits.setdefault(edit.new.path, edit)
     stored.edits.extend(edit for edit in edits.values() if edit.new.digest != edit.base.digest)
-    personal = turn.session.state.personal_data or any(path.startswith("users/") for path in edits)
-    waits = any(access.needs_approval(turn.agent, path, personal) for path in edits)
+    waits = any(access.needs_approval(turn.agent, path, turn.session.state.personal_data) for path in edits)
     if stored.proposal.status == pb.PROPOSAL_STATUS_PENDING and not (waits and stored.edits):
         stored.proposal.status = pb.PROPOSAL_STATUS_APPLIED if stored.edits else pb.PROPOSAL_STATUS_WITHDRAWN
     return stored
@@ -77,6 +76,8 @@ async def change(
         stored = _build(turn, call, await plan(), scope)
         if test:
             stored.proposal.CopyFrom(await proposals.shown(stored, limits.DIFF_BYTES))
-        else:
+        elif stored.edits or stored.replaces:
             await submit(turn, stored)
+    for edit in stored.edits:
+        turn.touch(edit.base)
     return Outcome(_told(stored), proposal=stored)

@@ -2,18 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from coterie import edges, ids, limits, names
+from coterie import access, edges, ids, limits, names
 from coterie.access import Action
-from coterie.errors import CoterieError, invalid, not_found, unavailable
+from coterie.errors import CoterieError, Refusal, denied, invalid, not_found, unavailable
 from coterie.internal.v1.delegation_pb2 import DelegateResponse
-from coterie.internal.v1.journal_pb2 import Delegated
 from coterie.internal.v1.tasks_pb2 import Marks, Task
 from coterie.runs import is_final, tokens
 from coterie.v1.files_pb2 import File
@@ -53,14 +52,15 @@ async def _child(turn: Turn, named: str) -> Run:
     stored = await turn.equipment.records.run(run) if run.isprintable() else None
     if stored is None or not stored.run.parent.startswith(turn.session.id) or stored.run.meeting:
         raise not_found(f"this conversation has delegated no run {names.quoted(named)}; delegation_status lists them")
+    # In a shared chat, someone else may have delegated to an agent that this person has no role on.
+    if not access.may_read_history(turn.equipment.directory, turn.user, stored.user_id, stored.run.shared_with):
+        raise denied(f"{turn.user.name} has no role on the agent of that run", turn.state.run.agent)
     return stored.run
 
 
-def origin(turn: Turn, call: ToolCall) -> Task:
-    """For whom what this call starts acts, and its share of the tokens."""
+def origin(turn: Turn) -> Task:
+    """For whom a run that this one starts acts, and where it belongs."""
     state, run = turn.state, turn.state.run
-    # The run keeps a share for itself, to make something of the answers.
-    shares = 1 + sum(other.name == call.name and other.id not in state.children for other in state.open_calls())
     return Task(
         parent=state.id,
         user_id=state.user_id,
@@ -69,14 +69,14 @@ def origin(turn: Turn, call: ToolCall) -> Task:
         shared_with=run.shared_with,
         test=run.test,
         personal_data=turn.session.state.personal_data,
-        allowance=state.allowance // shares,
+        allowance=state.allowance,
+        root=run.root or run.id,
     )
 
 
-def _adopt(turn: Turn, call: ToolCall, child: Run, work: Task) -> None:
+def _adopt(turn: Turn, call: ToolCall, child: Run, *, background: bool = False) -> None:
     if call.id not in turn.state.children:
-        named = Child(run=child.id, agent=child.agent, call_id=call.id, background=work.HasField("wakes"))
-        turn.record(delegated=Delegated(child=named, allowance=work.allowance))
+        turn.record(child=Child(run=child.id, agent=child.agent, call_id=call.id, background=background))
 
 
 def _outcome(child: Run) -> Outcome:
@@ -85,7 +85,7 @@ def _outcome(child: Run) -> Outcome:
 
 async def _run_id(turn: Turn, call: ToolCall, follow_up: str) -> str:
     if known := turn.state.children.get(call.id):
-        return known.child.run
+        return known.run
     return ids.run_id((await _child(turn, follow_up)).session if follow_up else "", turn.effect_id(call))
 
 
@@ -94,11 +94,19 @@ async def _recall(turn: Turn, call: ToolCall, arguments: Mapping[str, Any]) -> O
     if follow_up and call.id not in turn.state.children:
         earlier = await _child(turn, follow_up)
         stand_in = Task(run=run, parent=turn.state.id, user_id=turn.state.user_id, to=earlier.agent, text="(withdrawn)")
-        stand_in.MergeFrom(Task(as_agent=earlier.as_agent, shared_with=earlier.shared_with, test=earlier.test))
+        stand_in.MergeFrom(
+            Task(
+                allowance=0,
+                root=earlier.root,
+                as_agent=earlier.as_agent,
+                shared_with=earlier.shared_with,
+                test=earlier.test,
+            )
+        )
     child = await turn.equipment.delegator.recall(run, stand_in)
     if child is None:
         return Outcome("This run was stopped before the colleague had started.", is_error=True)
-    _adopt(turn, call, child, Task())
+    _adopt(turn, call, child)
     return _outcome(child)
 
 
@@ -126,12 +134,11 @@ async def delegate(
     if not task.strip() or len(task.encode()) > limits.INPUT_BYTES:
         raise invalid(f"the task must say what to do, in at most {limits.size(limits.INPUT_BYTES)}")
     state, directory = turn.state, turn.equipment.directory
-    if turn.child_slots.locked():
-        turn.seat.release()
-    await turn.child_slots.acquire()
+    with turn.standing_by() if turn.child_slots.locked() else nullcontext():
+        await turn.child_slots.acquire()
     keeps_slot = False
     try:
-        work = origin(turn, call)
+        work = origin(turn)
         work.run, work.to, work.text = await _run_id(turn, call, follow_up), names.canonical(to), task
         work.follows, work.timeout_seconds, work.approved = bool(follow_up), timeout_seconds, call.id in state.approved
         if call.id not in state.children:
@@ -140,14 +147,20 @@ async def delegate(
             await _attach(turn, work, files)
         # A run that owes its own parent an answer has no later message to be woken by.
         if not wait and not state.run.parent and not state.run.meeting:
-            wake = origin(turn, call)
-            work.wakes.MergeFrom(
-                Task(user_id=wake.user_id, as_agent=wake.as_agent, shared_with=wake.shared_with, test=wake.test)
+            run, wake = state.run, children.wake_id(turn.session.id, work.run)
+            work.wakes.CopyFrom(
+                Task(
+                    run=wake,
+                    to=run.agent,
+                    user_id=state.user_id,
+                    as_agent=run.as_agent,
+                    shared_with=run.shared_with,
+                    test=run.test,
+                )
             )
-            work.wakes.run, work.wakes.to = children.wake_id(turn.session.id, work.run), state.run.agent
         responses = turn.equipment.delegator.delegate(work)
         async for response in responses:
-            _adopt(turn, call, response.run, work)
+            _adopt(turn, call, response.run, background=work.HasField("wakes"))
             if work.HasField("wakes"):
                 keeps_slot = True
                 turn.chores.spawn(_free_slot_at_end(turn.child_slots, responses))
@@ -185,7 +198,11 @@ def _status(child: Run) -> str:
 async def delegation_status(turn: Turn, call: ToolCall, run: ChildName = "") -> str:
     """See how far a task that you delegated is, or the latest ones. An answer comes by itself, not through this."""
     named = [run] if run else list(turn.session.state.children)[-edges.NAMED :]
-    return "\n".join([_status(await _child(turn, each)) for each in named]) or "You have delegated nothing."
+    lines = []
+    for each in named:
+        with suppress(*[] if run else [Refusal]):
+            lines.append(_status(await _child(turn, each)))
+    return "\n".join(lines) or "You have delegated nothing."
 
 
 @tool(idempotent=True, tailor=_with_colleagues)
@@ -213,9 +230,8 @@ async def delegation_return(turn: Turn, call: ToolCall, path: str) -> Outcome:
         raise await files.absence(turn.who, turn.agent, path)
     if len(turn.state.run.files) >= limits.ATTACHMENTS:
         raise invalid(f"a run may return {limits.ATTACHMENTS} files")
-    return Outcome(
-        f"{file.path} goes with your answer.", marks=Marks(files=[file]), personal_data=file.path.startswith("users/")
-    )
+    turn.touch(file)
+    return Outcome(f"{file.path} goes with your answer.", marks=Marks(files=[file]))
 
 
 @tool(idempotent=True, changes=True, tailor=_with_colleagues)
@@ -231,8 +247,9 @@ async def delegation_fetch(
     child, files = await _child(turn, run), turn.equipment.workspace.files
     if (file := next((file for file in reversed(child.files) if file.path == path), None)) is None:
         raise not_found(f"that run returned: {', '.join(file.path for file in child.files) or 'no files'}")
+    turn.session.state.personal_data |= child.saw_personal_data
     if not save_as:
-        return Outcome(await part_of(turn, file, offset), personal_data=child.saw_personal_data)
+        return Outcome(await part_of(turn, file, offset))
 
     async def plan() -> Plan:
         turn.require_tool("files_write")

@@ -11,7 +11,7 @@ from coterie.errors import invalid
 from coterie.v1.files_pb2 import File
 from coterie.v1.runs_pb2 import ToolCall
 from coterie_runner.tools.changes import as_staged
-from coterie_runner.tools.tool import Outcome, tool
+from coterie_runner.tools.tool import tool
 from coterie_runner.turn import Turn
 
 _LISTED = 300
@@ -25,7 +25,7 @@ async def files_list(
     call: ToolCall,
     path: Annotated[str, Meta(description="A folder, such as knowledge/. Leave it out to list everything.")] = "",
     after: Annotated[str, Meta(description="Go on after this path.")] = "",
-) -> Outcome:
+) -> str:
     """List your files, with their sizes. Reference material is under knowledge/."""
     if not after.isprintable():
         raise invalid("`after` must be a path from an earlier list")
@@ -36,10 +36,10 @@ async def files_list(
         if index == _LISTED or size > _PART_BYTES:
             lines.append(f"[There are more. Call files_list again with after={files[index - 1].path!r}.]")
             break
+        turn.touch(file)
         lines.append(f"{file.path} ({limits.size(file.size)})")
         size += len(lines[-1].encode()) + 1
-    personal = any(file.path.startswith("users/") for file in files)
-    return Outcome("\n".join(lines) or "There are no files here.", personal_data=personal)
+    return "\n".join(lines) or "There are no files here."
 
 
 @tool(idempotent=True)
@@ -48,13 +48,14 @@ async def files_read(
     call: ToolCall,
     path: Annotated[str, Meta(description="As files_list shows it, such as knowledge/plan.md.")],
     offset: Annotated[int, Meta(ge=0, description="The byte to start from.")] = 0,
-) -> Outcome:
+) -> str:
     """Read a text file. A long one comes in parts."""
     files = turn.equipment.workspace.files
     file = as_staged(turn, await files.current(turn.who, turn.agent, Action.READ, path))
     if not file.digest:
         raise await files.absence(turn.who, turn.agent, path)
-    return Outcome(await part_of(turn, file, offset), personal_data=file.path.startswith("users/"))
+    turn.touch(file)
+    return await part_of(turn, file, offset)
 
 
 async def part_of(turn: Turn, file: File, offset: int) -> str:

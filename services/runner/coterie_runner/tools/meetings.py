@@ -11,7 +11,6 @@ from msgspec import Meta
 from coterie import edges, limits, names
 from coterie.errors import invalid, unavailable
 from coterie.internal.v1.convening_pb2 import ConveneRequest, Minutes
-from coterie.internal.v1.journal_pb2 import Delegated
 from coterie.internal.v1.tasks_pb2 import Marks, Seating
 from coterie.runs import is_final
 from coterie.v1.meetings_pb2 import MEETING_FORMAT_FACILITATED, MEETING_FORMAT_ROUND_ROBIN, StartMeetingRequest
@@ -50,7 +49,7 @@ def _outcome(minutes: Minutes) -> Outcome:
     meeting = minutes.meeting
     sections = (("Decisions", meeting.decisions), ("Action items", meeting.action_items))
     lists = "".join(f"\n\n{title}:" + "".join(f"\n- {item}" for item in items) for title, items in sections if items)
-    whole = Run(tree_usage=meeting.usage, proposals=minutes.proposals, saw_personal_data=minutes.origin.personal_data)
+    whole = Run(tree_usage=meeting.usage, proposals=meeting.proposals, saw_personal_data=minutes.origin.personal_data)
     return Outcome(meeting.summary + lists, child=whole)
 
 
@@ -69,11 +68,9 @@ async def meeting_start(
     max_turns: Annotated[int, Meta(ge=0, le=limits.MAX_TURNS)] = 0,
 ) -> Outcome:
     """Hold a meeting with colleagues, and get its summary, decisions and action items."""
-    run, directory, source = turn.state.run, turn.equipment.directory, origin(turn, call)
+    run, directory, source = turn.state.run, turn.equipment.directory, origin(turn)
     if run.meeting:
         raise invalid("a meeting cannot be convened from inside another")
-    if source.allowance < 1 and call.id not in turn.state.children:
-        raise invalid("the run's token budget has nothing left for a meeting")
     start = StartMeetingRequest(
         facilitator=names.canonical(facilitator) or run.agent,
         participants=_listed(participants),
@@ -88,8 +85,7 @@ async def meeting_start(
     async with aclosing(turn.equipment.delegator.convene(request)) as responses:
         async for response in responses:
             if call.id not in turn.state.children:
-                held = Child(meeting=request.id, agent=start.facilitator, call_id=call.id)
-                turn.record(delegated=Delegated(child=held, allowance=source.allowance))
+                turn.record(child=Child(meeting=request.id, agent=start.facilitator, call_id=call.id))
             if is_final(response.minutes.meeting.status):
                 return _outcome(response.minutes)
     raise unavailable("the meetings service closed the stream")

@@ -56,10 +56,11 @@ async def memory_read(turn: Turn, call: ToolCall, key: str, scope: Scope = "") -
     """Read an entry of memory whole. Without a scope, every tier is looked in."""
     workspace = turn.equipment.workspace
     readable = [s for s in _SCOPES.values() if access.decide_memory(turn.who, turn.agent, s, Action.RECALL)]
-    found = {}
+    found = []
     for tier in [_SCOPES[scope]] if scope else readable:
         if (file := (await workspace.notes.entry(turn.who, turn.agent, tier, key))[1]).digest:
-            found[tier] = f"{file.path}:\n{(await workspace.files.read(file, 0, file.size)).decode()}"
+            turn.touch(file)
+            found.append(f"{file.path}:\n{(await workspace.files.read(file, 0, file.size)).decode()}")
     if not found:
         raise not_found("nothing is remembered under that key; the prompt lists the keys")
-    return Outcome("\n\n".join(found.values()), personal_data=MEMORY_SCOPE_PERSONAL in found)
+    return Outcome("\n\n".join(found))

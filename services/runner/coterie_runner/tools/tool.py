@@ -23,7 +23,6 @@ class Outcome:
     # A child that the call waited for.
     child: Run | None = None
     proposal: StoredProposal | None = None
-    personal_data: bool = False
     marks: Marks | None = None
 
 

@@ -18,7 +18,12 @@ Path = Annotated[str, Meta(description="From workspace/ for the shared workspace
 
 
 async def _stored(turn: Turn, path: str) -> File:
-    return await turn.equipment.workspace.files.current(turn.who, turn.agent, Action.WRITE, path)
+    file = await turn.equipment.workspace.files.current(turn.who, turn.agent, Action.WRITE, path)
+    turn.touch(file)
+    # A test run makes no copy of the setup.
+    if turn.state.run.test and turn.notes and turn.notes.new_setup.path == file.path:
+        return turn.notes.new_setup
+    return file
 
 
 async def _existing(turn: Turn, path: str) -> tuple[File, File]:

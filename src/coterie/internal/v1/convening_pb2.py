@@ -24,10 +24,9 @@ _sym_db = _symbol_database.Default()
 
 from coterie.internal.v1 import tasks_pb2 as coterie_dot_internal_dot_v1_dot_tasks__pb2
 from coterie.v1 import meetings_pb2 as coterie_dot_v1_dot_meetings__pb2
-from coterie.v1 import proposals_pb2 as coterie_dot_v1_dot_proposals__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#coterie/internal/v1/convening.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x19\x63oterie/v1/meetings.proto\x1a\x1a\x63oterie/v1/proposals.proto\"\x8a\x01\n\x03\x43ue\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x05\x12\r\n\x05until\x18\x04 \x01(\x05\x12\x0f\n\x07\x63losing\x18\x05 \x01(\x08\x12\x11\n\tcancelled\x18\x06 \x01(\x08\x12\x11\n\tallowance\x18\x07 \x01(\x03\x12\x0f\n\x07\x66ollows\x18\x08 \x01(\x08\"\xfc\x02\n\x07Minutes\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\x12)\n\x06origin\x18\x02 \x01(\x0b\x32\x19.coterie.internal.v1.Task\x12&\n\x04\x63ues\x18\x03 \x03(\x0b\x32\x18.coterie.internal.v1.Cue\x12\x0c\n\x04\x63ued\x18\x04 \x01(\x05\x12\x0c\n\x04gone\x18\x05 \x03(\t\x12\x36\n\x05heard\x18\x06 \x03(\x0b\x32\'.coterie.internal.v1.Minutes.HeardEntry\x12\x14\n\x0clast_speaker\x18\x07 \x01(\t\x12\x11\n\tcancelled\x18\x08 \x01(\x08\x12\x13\n\x0brequest_ids\x18\t \x03(\t\x12\'\n\tproposals\x18\n \x03(\x0b\x32\x14.coterie.v1.Proposal\x12\x0f\n\x07version\x18\x0b \x01(\x03\x1a,\n\nHeardEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"w\n\x0e\x43onveneRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1f.coterie.v1.StartMeetingRequest\x12)\n\x06origin\x18\x03 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"@\n\x0f\x43onveneResponse\x12-\n\x07minutes\x18\x01 \x01(\x0b\x32\x1c.coterie.internal.v1.Minutes\"\x1c\n\x0e\x41\x64journRequest\x12\n\n\x02id\x18\x01 \x01(\t\"@\n\x0f\x41\x64journResponse\x12-\n\x07minutes\x18\x01 \x01(\x0b\x32\x1c.coterie.internal.v1.Minutes2\xc0\x01\n\x10\x43onveningService\x12V\n\x07\x43onvene\x12#.coterie.internal.v1.ConveneRequest\x1a$.coterie.internal.v1.ConveneResponse0\x01\x12T\n\x07\x41\x64journ\x12#.coterie.internal.v1.AdjournRequest\x1a$.coterie.internal.v1.AdjournResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#coterie/internal/v1/convening.proto\x12\x13\x63oterie.internal.v1\x1a\x1f\x63oterie/internal/v1/tasks.proto\x1a\x19\x63oterie/v1/meetings.proto\"\x8a\x01\n\x03\x43ue\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x05\x12\r\n\x05until\x18\x04 \x01(\x05\x12\x0f\n\x07\x63losing\x18\x05 \x01(\x08\x12\x11\n\tcancelled\x18\x06 \x01(\x08\x12\x11\n\tallowance\x18\x07 \x01(\x03\x12\x0f\n\x07\x66ollows\x18\x08 \x01(\x08\"\xd3\x02\n\x07Minutes\x12$\n\x07meeting\x18\x01 \x01(\x0b\x32\x13.coterie.v1.Meeting\x12)\n\x06origin\x18\x02 \x01(\x0b\x32\x19.coterie.internal.v1.Task\x12&\n\x04\x63ues\x18\x03 \x03(\x0b\x32\x18.coterie.internal.v1.Cue\x12\x0c\n\x04\x63ued\x18\x04 \x01(\x05\x12\x0c\n\x04gone\x18\x05 \x03(\t\x12\x36\n\x05heard\x18\x06 \x03(\x0b\x32\'.coterie.internal.v1.Minutes.HeardEntry\x12\x14\n\x0clast_speaker\x18\x07 \x01(\t\x12\x11\n\tcancelled\x18\x08 \x01(\x08\x12\x13\n\x0brequest_ids\x18\t \x03(\t\x12\x0f\n\x07version\x18\n \x01(\x03\x1a,\n\nHeardEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"w\n\x0e\x43onveneRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1f.coterie.v1.StartMeetingRequest\x12)\n\x06origin\x18\x03 \x01(\x0b\x32\x19.coterie.internal.v1.Task\"@\n\x0f\x43onveneResponse\x12-\n\x07minutes\x18\x01 \x01(\x0b\x32\x1c.coterie.internal.v1.Minutes\"\x1c\n\x0e\x41\x64journRequest\x12\n\n\x02id\x18\x01 \x01(\t\"@\n\x0f\x41\x64journResponse\x12-\n\x07minutes\x18\x01 \x01(\x0b\x32\x1c.coterie.internal.v1.Minutes2\xc0\x01\n\x10\x43onveningService\x12V\n\x07\x43onvene\x12#.coterie.internal.v1.ConveneRequest\x1a$.coterie.internal.v1.ConveneResponse0\x01\x12T\n\x07\x41\x64journ\x12#.coterie.internal.v1.AdjournRequest\x1a$.coterie.internal.v1.AdjournResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +35,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MINUTES_HEARDENTRY']._loaded_options = None
   _globals['_MINUTES_HEARDENTRY']._serialized_options = b'8\001'
-  _globals['_CUE']._serialized_start=149
-  _globals['_CUE']._serialized_end=287
-  _globals['_MINUTES']._serialized_start=290
-  _globals['_MINUTES']._serialized_end=670
-  _globals['_MINUTES_HEARDENTRY']._serialized_start=626
-  _globals['_MINUTES_HEARDENTRY']._serialized_end=670
-  _globals['_CONVENEREQUEST']._serialized_start=672
-  _globals['_CONVENEREQUEST']._serialized_end=791
-  _globals['_CONVENERESPONSE']._serialized_start=793
-  _globals['_CONVENERESPONSE']._serialized_end=857
-  _globals['_ADJOURNREQUEST']._serialized_start=859
-  _globals['_ADJOURNREQUEST']._serialized_end=887
-  _globals['_ADJOURNRESPONSE']._serialized_start=889
-  _globals['_ADJOURNRESPONSE']._serialized_end=953
-  _globals['_CONVENINGSERVICE']._serialized_start=956
-  _globals['_CONVENINGSERVICE']._serialized_end=1148
+  _globals['_CUE']._serialized_start=121
+  _globals['_CUE']._serialized_end=259
+  _globals['_MINUTES']._serialized_start=262
+  _globals['_MINUTES']._serialized_end=601
+  _globals['_MINUTES_HEARDENTRY']._serialized_start=557
+  _globals['_MINUTES_HEARDENTRY']._serialized_end=601
+  _globals['_CONVENEREQUEST']._serialized_start=603
+  _globals['_CONVENEREQUEST']._serialized_end=722
+  _globals['_CONVENERESPONSE']._serialized_start=724
+  _globals['_CONVENERESPONSE']._serialized_end=788
+  _globals['_ADJOURNREQUEST']._serialized_start=790
+  _globals['_ADJOURNREQUEST']._serialized_end=818
+  _globals['_ADJOURNRESPONSE']._serialized_start=820
+  _globals['_ADJOURNRESPONSE']._serialized_end=884
+  _globals['_CONVENINGSERVICE']._serialized_start=887
+  _globals['_CONVENINGSERVICE']._serialized_end=1079
 # @@protoc_insertion_point(module_scope)

@@ -6,7 +6,6 @@ isort:skip_file
 from collections import abc as _abc
 from coterie.internal.v1 import tasks_pb2 as _tasks_pb2
 from coterie.v1 import meetings_pb2 as _meetings_pb2
-from coterie.v1 import proposals_pb2 as _proposals_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -102,7 +101,6 @@ class Minutes(_message.Message):
     LAST_SPEAKER_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
     REQUEST_IDS_FIELD_NUMBER: _builtins.int
-    PROPOSALS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     cued: _builtins.int
     """The number of the last cue."""
@@ -116,7 +114,7 @@ class Minutes(_message.Message):
     def meeting(self) -> _meetings_pb2.Meeting: ...
     @_builtins.property
     def origin(self) -> _tasks_pb2.Task:
-        """Whom its runs act for and who may read them: `user_id`, `chain`, `as_agent` and `personal_data`."""
+        """Whom its runs act for and who may read them: `user_id`, `chain`, `root`, `as_agent` and `personal_data`."""
 
     @_builtins.property
     def cues(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cue]: ...
@@ -130,8 +128,6 @@ class Minutes(_message.Message):
 
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[_proposals_pb2.Proposal]: ...
     def __init__(
         self,
         *,
@@ -144,12 +140,11 @@ class Minutes(_message.Message):
         last_speaker: _builtins.str = ...,
         cancelled: _builtins.bool = ...,
         request_ids: _abc.Iterable[_builtins.str] | None = ...,
-        proposals: _abc.Iterable[_proposals_pb2.Proposal] | None = ...,
         version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["meeting", b"meeting", "origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "cued", b"cued", "cues", b"cues", "gone", b"gone", "heard", b"heard", "last_speaker", b"last_speaker", "meeting", b"meeting", "origin", b"origin", "proposals", b"proposals", "request_ids", b"request_ids", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "cued", b"cued", "cues", b"cues", "gone", b"gone", "heard", b"heard", "last_speaker", b"last_speaker", "meeting", b"meeting", "origin", b"origin", "request_ids", b"request_ids", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -191,9 +191,8 @@ class Accepted(_message.Message):
     user_id: _builtins.str
     """The person whom it works for, or who sponsors it."""
     allowance: _builtins.int
-    """The tokens that it may use, with all that it delegates."""
-    timeout_seconds: _builtins.int
     """As in Task."""
+    timeout_seconds: _builtins.int
     @_builtins.property
     def run(self) -> _runs_pb2.Run: ...
     @_builtins.property
@@ -212,17 +211,19 @@ class Accepted(_message.Message):
         run: _runs_pb2.Run | None = ...,
         chain: _abc.Iterable[_builtins.str] | None = ...,
         user_id: _builtins.str = ...,
-        allowance: _builtins.int = ...,
+        allowance: _builtins.int | None = ...,
         attached: _tasks_pb2.Attached | None = ...,
         timeout_seconds: _builtins.int = ...,
         wakes: _tasks_pb2.Task | None = ...,
         seating: _tasks_pb2.Seating | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "run", b"run", "seating", b"seating", "wakes", b"wakes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allowance", b"_allowance", "allowance", b"allowance", "attached", b"attached", "run", b"run", "seating", b"seating", "wakes", b"wakes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "attached", b"attached", "chain", b"chain", "run", b"run", "seating", b"seating", "timeout_seconds", b"timeout_seconds", "user_id", b"user_id", "wakes", b"wakes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowance", b"_allowance", "allowance", b"allowance", "attached", b"attached", "chain", b"chain", "run", b"run", "seating", b"seating", "timeout_seconds", b"timeout_seconds", "user_id", b"user_id", "wakes", b"wakes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__allowance: _TypeAlias = _typing.Literal["allowance"]  # noqa: Y015
+    _WhichOneofArgType__allowance: _TypeAlias = _typing.Literal["_allowance", b"_allowance"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__allowance) -> _WhichOneofReturnType__allowance | None: ...
 
 Global___Accepted: _TypeAlias = Accepted  # noqa: Y015
 
@@ -242,32 +243,6 @@ class Started(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Started: _TypeAlias = Started  # noqa: Y015
-
-@_typing.final
-class Delegated(_message.Message):
-    """A call has been handed to a child."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    CHILD_FIELD_NUMBER: _builtins.int
-    ALLOWANCE_FIELD_NUMBER: _builtins.int
-    allowance: _builtins.int
-    """The part of the run's allowance that the child has until it ends."""
-    @_builtins.property
-    def child(self) -> _runs_pb2.Child: ...
-    def __init__(
-        self,
-        *,
-        child: _runs_pb2.Child | None = ...,
-        allowance: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "child", b"child"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Delegated: _TypeAlias = Delegated  # noqa: Y015
 
 @_typing.final
 class Asked(_message.Message):
@@ -507,7 +482,7 @@ class Entry(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
-    DELEGATED_FIELD_NUMBER: _builtins.int
+    CHILD_FIELD_NUMBER: _builtins.int
     TOOL_DONE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
@@ -528,7 +503,7 @@ class Entry(_message.Message):
     @_builtins.property
     def reply(self) -> Global___Reply: ...
     @_builtins.property
-    def delegated(self) -> Global___Delegated: ...
+    def child(self) -> _runs_pb2.Child: ...
     @_builtins.property
     def tool_done(self) -> Global___ToolDone: ...
     @_builtins.property
@@ -553,7 +528,7 @@ class Entry(_message.Message):
         accepted: Global___Accepted | None = ...,
         started: Global___Started | None = ...,
         reply: Global___Reply | None = ...,
-        delegated: Global___Delegated | None = ...,
+        child: _runs_pb2.Child | None = ...,
         tool_done: Global___ToolDone | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
         notice: Global___Notice | None = ...,
@@ -562,11 +537,11 @@ class Entry(_message.Message):
         asked: Global___Asked | None = ...,
         approved: Global___Approved | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "delegated", b"delegated", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "started", b"started", "stopping", b"stopping", "tool_done", b"tool_done"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "child", b"child", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "started", b"started", "stopping", b"stopping", "tool_done", b"tool_done"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "delegated", b"delegated", "elapsed", b"elapsed", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "run", b"run", "seq", b"seq", "started", b"started", "stopping", b"stopping", "time", b"time", "tool_done", b"tool_done"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "approved", b"approved", "asked", b"asked", "checkpoint", b"checkpoint", "child", b"child", "elapsed", b"elapsed", "ended", b"ended", "kind", b"kind", "notice", b"notice", "reply", b"reply", "run", b"run", "seq", b"seq", "started", b"started", "stopping", b"stopping", "time", b"time", "tool_done", b"tool_done"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "started", "reply", "delegated", "tool_done", "checkpoint", "notice", "stopping", "ended", "asked", "approved"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "started", "reply", "child", "tool_done", "checkpoint", "notice", "stopping", "ended", "asked", "approved"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

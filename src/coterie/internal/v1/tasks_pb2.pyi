@@ -130,6 +130,7 @@ class Task(_message.Message):
     WOKEN_BY_FIELD_NUMBER: _builtins.int
     SEATING_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Derived from its cause, so that a repeat attaches to the same run."""
     parent: _builtins.str
@@ -141,6 +142,7 @@ class Task(_message.Message):
     test: _builtins.bool
     personal_data: _builtins.bool
     allowance: _builtins.int
+    """The tokens that it may use with all that it waits for, within the budget of its tree."""
     approved: _builtins.bool
     """The person has agreed that this task goes into a shared history."""
     follows: _builtins.bool
@@ -150,6 +152,7 @@ class Task(_message.Message):
     woken_by: _builtins.str
     instructions: _builtins.str
     """For a new session."""
+    root: _builtins.str
     @_builtins.property
     def chain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The agents from the top of the tree down to the parent's."""
@@ -177,7 +180,7 @@ class Task(_message.Message):
         shared_with: _abc.Iterable[_builtins.str] | None = ...,
         test: _builtins.bool = ...,
         personal_data: _builtins.bool = ...,
-        allowance: _builtins.int = ...,
+        allowance: _builtins.int | None = ...,
         approved: _builtins.bool = ...,
         follows: _builtins.bool = ...,
         attached: Global___Attached | None = ...,
@@ -186,12 +189,15 @@ class Task(_message.Message):
         woken_by: _builtins.str = ...,
         seating: Global___Seating | None = ...,
         instructions: _builtins.str = ...,
+        root: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "seating", b"seating", "wakes", b"wakes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allowance", b"_allowance", "allowance", b"allowance", "attached", b"attached", "seating", b"seating", "wakes", b"wakes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "approved", b"approved", "as_agent", b"as_agent", "attached", b"attached", "chain", b"chain", "follows", b"follows", "instructions", b"instructions", "parent", b"parent", "personal_data", b"personal_data", "run", b"run", "seating", b"seating", "shared_with", b"shared_with", "test", b"test", "text", b"text", "timeout_seconds", b"timeout_seconds", "to", b"to", "user_id", b"user_id", "wakes", b"wakes", "woken_by", b"woken_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowance", b"_allowance", "allowance", b"allowance", "approved", b"approved", "as_agent", b"as_agent", "attached", b"attached", "chain", b"chain", "follows", b"follows", "instructions", b"instructions", "parent", b"parent", "personal_data", b"personal_data", "root", b"root", "run", b"run", "seating", b"seating", "shared_with", b"shared_with", "test", b"test", "text", b"text", "timeout_seconds", b"timeout_seconds", "to", b"to", "user_id", b"user_id", "wakes", b"wakes", "woken_by", b"woken_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__allowance: _TypeAlias = _typing.Literal["allowance"]  # noqa: Y015
+    _WhichOneofArgType__allowance: _TypeAlias = _typing.Literal["_allowance", b"_allowance"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__allowance) -> _WhichOneofReturnType__allowance | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
 

@@ -35,7 +35,8 @@ def upgrade() -> None:
         "runs",
         sa.Column("id", Text, primary_key=True),
         *(sa.Column(name, Text, nullable=False) for name in ("user_id", "agent")),
-        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("created_at", "first_seq", "last_seq")),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("created_at", "first_seq", "last_seq", "tokens")),
+        sa.Column("root", Text),
         sa.Column("data", sa.LargeBinary, nullable=False),
         sa.Column("shared", sa.Boolean, nullable=False),
         sa.Index("runs_by_user", "user_id", "created_at", "id"),
@@ -54,6 +55,8 @@ def upgrade() -> None:
         sa.Column("size", sa.BigInteger, nullable=False),
         sa.Column("applied", Text),
     )
+    in_a_tree = sa.column("root").is_not(None)
+    op.create_index("runs_by_root", "runs", ["root", "tokens"], sqlite_where=in_a_tree, postgresql_where=in_a_tree)
     shared = sa.column("shared") == sa.true()
     for table in ("sessions", "runs"):
         order = ["agent", "created_at", "id"]
