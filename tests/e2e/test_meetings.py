@@ -90,6 +90,7 @@ def test_others_watch_and_speak_in_a_shared_meeting_and_only_the_convener_ends_i
     )
     meeting = admin.convene(chair, worker, shared=True)
     speaking = next(u.speaking[0] for u in guest.meeting_updates(meeting.id) if u.speaking[0].agent == worker)
+    eventually(lambda: asked(model, "worker"))
     assert next(event.text for event in guest.watch(pb.Run(id=speaking.run)) if event.text).strip() == "Half"
 
     guest.cli("meetings", "say", meeting.id, "Mind the date.")

@@ -6,6 +6,7 @@ Runs have derived ids and writes are swaps, so two replicas that drive one meeti
 import asyncio
 import copy
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
@@ -36,6 +37,8 @@ class _Latest:
         self.minutes = minutes
         self.changed = asyncio.Event()
         self.writing = asyncio.Lock()
+        # By the number of a cue, where this replica drives: set once its run exists, or has been refused.
+        self.started: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
     def offer(self, minutes: Minutes | None) -> None:
         if minutes and minutes.version > self.minutes.version:
@@ -87,6 +90,15 @@ class Driver:
                 with suppress(CoterieError):
                     latest.offer(await self._records.get(minutes.meeting.id, seen))
 
+    async def wait_for_runs(self, minutes: Minutes) -> None:
+        """So that a watcher is not told of a run before it can be watched."""
+        if minutes.meeting.id in self._driven:
+            started = self._track(minutes).started
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    for cue in minutes.cues:
+                        await started[cue.number].wait()
+
     def drive(self, minutes: Minutes) -> None:
         if minutes.meeting.id not in self._driven and not is_final(minutes.meeting.status):
             self._driven.add(minutes.meeting.id)
@@ -94,13 +106,14 @@ class Driver:
 
     async def _drive(self, first: Minutes) -> None:
         meeting = first.meeting
-        started: dict[int, asyncio.Event] = {}
+        latest, cued = self._track(first), 0
+        started = latest.started
         async with asyncio.TaskGroup() as group:
             clock = group.create_task(self._keep_time(first))
             async for minutes in self.follow(first):
                 for cue in minutes.cues:
-                    if cue.number not in started:
-                        started[cue.number] = asyncio.Event()
+                    if cue.number > cued:
+                        cued = cue.number
                         task = cues.task_of(minutes, cue, self._directory.agents[cue.agent])
                         group.create_task(
                             self._hear(minutes, cue.number, StartChildRequest(task=task), started[cue.number])

@@ -130,6 +130,7 @@ class MeetingService:
         after = request.after
         async with aclosing(self._driver.follow(await self._get(request.id, caller))) as changes:
             async for minutes in changes:
+                await self._driver.wait_for_runs(minutes)
                 yield pb.WatchMeetingResponse(update=_shown(self._require_sight(request.id, minutes, caller), after))
                 after = max(after, len(minutes.meeting.turns))
 

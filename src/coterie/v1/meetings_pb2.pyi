@@ -132,7 +132,9 @@ class Meeting(_message.Message):
     def turns(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeetingTurn]: ...
     @_builtins.property
     def speaking(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeetingTurn]:
-        """Those who have the floor, without text. WatchRun on their runs gives it as it is written."""
+        """Those who have the floor, without text. WatchRun on their runs gives it as it is written.
+        In a cluster, such a run may be named a moment before it exists.
+        """
 
     @_builtins.property
     def decisions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
