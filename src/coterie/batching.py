@@ -1,6 +1,7 @@
-"""One trip to the database for all the callers that arrive together."""
+"""Doing for many at once what is costly to do for each."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -9,7 +10,7 @@ A = TypeVar("A")
 
 
 class Batched(Generic[Q, A]):
-    """A caller never joins a trip that has begun, so its answer is as fresh as its question."""
+    """One trip to the database for all who ask together. Nobody joins a trip that has begun, so answers are fresh."""
 
     def __init__(self, trip: Callable[[list[Q]], Awaitable[Sequence[A]]]) -> None:
         """`trip` answers each of the questions, in their order."""
@@ -28,3 +29,24 @@ class Batched(Generic[Q, A]):
         async with self._under_way:
             questions, self._questions, self._next = self._questions, [], None
             return await self._trip(questions)
+
+
+class Pace:
+    """Spaces out work that costs far more for each batch than for each item.
+
+    The more there is under way, the longer the gap, so a quiet server adds no delay and a busy one little.
+    """
+
+    _QUIET = 4
+
+    def __init__(self, longest_seconds: float, busy: int) -> None:
+        """The gap is longest with `busy` things under way."""
+        self._longest = longest_seconds
+        self._busy = busy
+        self._last = 0.0
+
+    async def wait(self, under_way: int) -> None:
+        gap = self._longest * min(under_way / self._busy, 1) if under_way > self._QUIET else 0
+        if (left := self._last + gap - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        self._last = time.monotonic()

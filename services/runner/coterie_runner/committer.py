@@ -1,17 +1,13 @@
 """Group commit: whatever all of a host's sessions recorded meanwhile goes into one transaction."""
 
 import asyncio
-import time
 
+from coterie.batching import Pace
 from coterie.errors import CoterieError
 from coterie.rpc.calling import back_off
 from coterie_runner.ledger import Ledger
 from coterie_runner.records import Records
 from coterie_runner.session import LiveSession
-
-# A busy host lets this long pass between commits, as a transaction costs far more than a row.
-_GAP_SECONDS = 0.004
-_BUSY_SESSIONS = 4
 
 
 class Committer:
@@ -30,16 +26,16 @@ class Committer:
         self._wake.set()
 
     async def run(self) -> None:
-        last = 0.0
+        pace = Pace(0.016, busy=16)
         while True:
             await self._wake.wait()
-            busy = len(self._live) > _BUSY_SESSIONS
-            await asyncio.sleep(max(last + _GAP_SECONDS - time.monotonic(), 0) if busy else 0)
+            # A run that was just accepted gets to start, so that both entries share the commit.
+            await asyncio.sleep(0)
+            await pace.wait(len(self._live))
             self._wake.clear()
             sessions, self._dirty = [session for session in self._dirty if not session.closed], {}
             if sessions:
                 await self._commit(sessions)
-                last = time.monotonic()
 
     async def _commit(self, sessions: list[LiveSession]) -> None:
         appends = [session.take_pending() for session in sessions]

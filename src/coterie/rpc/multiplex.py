@@ -1,12 +1,12 @@
 """Many streaming calls on one gRPC stream.
 
-In Python a gRPC call or message costs far more than its bytes. Here the frames that are ready in one turn of the
-event loop travel together, so the cost of each falls as the load rises.
+In Python a gRPC call or message costs far more than its bytes. Here the frames that are ready at about the same
+time travel together, so the cost of each falls as the load rises.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sized
 from contextlib import aclosing, suppress
 from itertools import count
 from typing import Generic, TypeVar
@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from coterie.batching import Pace
 from coterie.errors import Code, CoterieError, unavailable
 from coterie.internal.v1.multiplex_pb2 import AnswerFrame, CallFrame, CarryRequest, CarryResponse, Failure
 from coterie.internal.v1.multiplex_pb2_grpc import MultiplexServiceStub
@@ -32,7 +33,9 @@ _UNREAD_BYTES = 2 * MB
 
 
 class _Outbox(Generic[F]):
-    def __init__(self) -> None:
+    def __init__(self, calls: Sized) -> None:
+        self._calls = calls
+        self._pace = Pace(0.008, busy=16)
         self._frames: deque[tuple[F, int]] = deque()
         self._size = 0
         self._filled = asyncio.Event()
@@ -52,6 +55,8 @@ class _Outbox(Generic[F]):
         while not self._frames:
             self._filled.clear()
             await self._filled.wait()
+        if self._size < _BATCH_BYTES:
+            await self._pace.wait(len(self._calls))
         frames: list[F] = []
         size = 0
         while self._frames and size < _BATCH_BYTES:
@@ -68,8 +73,8 @@ class MultiplexService:
         self._open = open_call
 
     async def Carry(self, requests: AsyncIterator[CarryRequest]) -> AsyncIterator[CarryResponse]:
-        outbox: _Outbox[AnswerFrame] = _Outbox()
         calls: dict[int, asyncio.Task[None]] = {}
+        outbox: _Outbox[AnswerFrame] = _Outbox(calls)
 
         async def answer(call: CallFrame) -> None:
             end = AnswerFrame(id=call.id)
@@ -116,7 +121,7 @@ class _Line:
 
     def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
         self.calls: dict[int, _Call] = {}
-        self.outbox: _Outbox[CallFrame] = _Outbox()
+        self.outbox: _Outbox[CallFrame] = _Outbox(self.calls)
         self.is_open = True
         self._stream = MultiplexServiceStub(channel).Carry(metadata=bearer(token))
         self._tasks = (asyncio.create_task(self._read()), asyncio.create_task(self._write()))
