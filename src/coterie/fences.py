@@ -11,7 +11,11 @@ def fenced(tag: str, text: str, **attributes: str) -> str:
     return f"<{tag}{described}>\n{text}\n</{tag}>"
 
 
+def plain_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def context_block(path: str, content: bytes) -> str:
     """Nothing for a blank file."""
-    text = content.decode("utf-8-sig").replace("\r\n", "\n").strip("\n")
-    return fenced("context", text, path=path) if text.strip() else ""
+    text = plain_lines(content.decode("utf-8-sig")).lstrip("\n").rstrip()
+    return fenced("context", text, path=path) if text else ""

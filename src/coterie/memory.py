@@ -2,6 +2,7 @@
 
 from coterie import limits, names
 from coterie.errors import invalid
+from coterie.fences import plain_lines
 from coterie.v1.agents_pb2 import Agent
 from coterie.v1.memory_pb2 import MEMORY_SCOPE_AGENT, MEMORY_SCOPE_PERSONAL, MemoryScope
 from coterie.v1.people_pb2 import User
@@ -38,7 +39,7 @@ def key_of(path: str) -> str:
 
 
 def content_of(text: str) -> bytes:
-    content = text.replace("\r\n", "\n").strip().encode()
+    content = plain_lines(text).strip().encode()
     if not content or len(content) > limits.MEMORY_BYTES or b"\0" in content:
         raise invalid(f"an entry of memory is plain text of 1 byte to {limits.size(limits.MEMORY_BYTES)}")
     return content

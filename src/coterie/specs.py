@@ -1,6 +1,7 @@
 """The defaults of an agent's settings."""
 
 from coterie import limits
+from coterie.fences import plain_lines
 from coterie.names import canonical
 from coterie.v1.agents_pb2 import MODE_PERSONAL_SHARED, ROLE_VIEWER, VISIBILITY_ORGANIZATION, AgentSpec, Permissions
 
@@ -37,7 +38,7 @@ def normalized(given: AgentSpec) -> AgentSpec:
     spec.MergeFrom(given)
     spec.name, spec.department, spec.level = canonical(spec.name), canonical(spec.department), canonical(spec.level)
     spec.description = spec.description.strip()
-    spec.persona = spec.persona.replace("\r\n", "\n").replace("\r", "\n").strip()
+    spec.persona = plain_lines(spec.persona).strip()
     spec.model = _model(spec.model)
     spec.fallback_models[:] = dict.fromkeys(map(_model, spec.fallback_models))
     for names in (spec.tools, spec.skills, spec.always_on_skills, spec.delegates_to, spec.meets_with):

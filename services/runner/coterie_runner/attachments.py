@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from coterie import limits
 from coterie.access import Principal
 from coterie.errors import invalid
-from coterie.fences import fenced
+from coterie.fences import fenced, plain_lines
 from coterie.internal.v1.tasks_pb2 import Attached, Image
 from coterie.names import quoted
 from coterie.v1.agents_pb2 import Agent
@@ -28,7 +28,7 @@ def _image_kind(data: bytes) -> str | None:
 
 def _text_block(attachment: Attachment, name: str, data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n")
+        text = plain_lines(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
