@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def offers(turn: Turn) -> list[ToolOffer]:
-    agent = turn.agent
-    allowed = (tool for tool in TOOLS.values() if access.decide_tool(agent, *TOOL_RIGHTS[tool.offer.name]))
+    rights = {right for right in set(TOOL_RIGHTS.values()) if access.decide_tool(turn.agent, *right)}
+    allowed = (tool for name, tool in TOOLS.items() if TOOL_RIGHTS[name] in rights)
     return [offer for tool in allowed if (offer := tool.tailor(turn, tool.offer) if tool.tailor else tool.offer)]
 
 
@@ -44,6 +44,10 @@ def name_calls(reply: Reply, earlier: Sequence[Message]) -> None:
 
 def wants_calls_run(reply: Reply) -> bool:
     return reply.stop in (STOP_DONE, STOP_LENGTH, STOP_PAUSE)
+
+
+def only_read(calls: Sequence[ToolCall]) -> bool:
+    return bool(calls) and all(call.name in TOOLS and TOOLS[call.name].only_reads for call in calls)
 
 
 async def run_calls(turn: Turn, *, resumed: bool) -> None:

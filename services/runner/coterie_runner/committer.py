@@ -26,7 +26,7 @@ class Committer:
         self._wake.set()
 
     async def run(self) -> None:
-        pace = Pace(0.016, busy=16)
+        pace = Pace(0.025, busy=16)
         while True:
             await self._wake.wait()
             # A run that was just accepted gets to start, so that both entries share the commit.

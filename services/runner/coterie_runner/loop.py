@@ -91,8 +91,9 @@ async def _work(turn: Turn) -> None:
         await wait_out_stop(turn)
         if not state.waiting:
             await turn.seat.hold()
-        # Nothing is sent to a model or run as a tool before all that led to it is stored.
-        await turn.session.durable()
+        # Nothing is sent to a model or has an effect before all that led to it is stored.
+        if not calls.only_read(state.open_calls()):
+            await turn.session.durable()
         if state.open_calls():
             await calls.run_calls(turn, resumed=resumed)
             resumed = False

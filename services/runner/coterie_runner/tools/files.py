@@ -19,7 +19,7 @@ _LISTED = 300
 _PART_BYTES = limits.TOOL_RESULT_BYTES - 4 * limits.KB
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, only_reads=True)
 async def files_list(
     turn: Turn,
     call: ToolCall,
@@ -42,7 +42,7 @@ async def files_list(
     return "\n".join(lines) or "There are no files here."
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, only_reads=True)
 async def files_read(
     turn: Turn,
     call: ToolCall,

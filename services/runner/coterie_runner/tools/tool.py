@@ -36,6 +36,8 @@ class Tool:
     offer: ToolOffer
     # It may run again after a restart, or after a store was out of reach.
     idempotent: bool
+    # It leaves no trace but its result, so it need not wait for its call to be stored.
+    only_reads: bool = False
     # It changes files or memory, so a step's calls of such tools run one after another.
     changes: bool = False
     # It has effects outside Coterie: it waits for approval if the agent requires that, and never runs in a test.
